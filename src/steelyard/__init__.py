@@ -1,0 +1,37 @@
+"""Statistical models with honest error bars, from data of any size."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from steelyard.contracts.errors import SteelyardError
+    from steelyard.models.glm.model import GLM
+    from steelyard.results.fit import Fit
+    from steelyard.results.saving import load
+    from steelyard.verbs.fit import fit
+    from steelyard.verbs.scan import scan
+    from steelyard.verbs.simulate import simulate
+
+__version__ = "0.1.0"
+__all__ = ["GLM", "Fit", "SteelyardError", "fit", "load", "scan", "simulate"]
+
+# Imported on first use, so that `steelyard --help` loads none of the numerical stack.
+_HOMES = {
+    "GLM": "models.glm.model",
+    "Fit": "results.fit",
+    "SteelyardError": "contracts.errors",
+    "fit": "verbs.fit",
+    "load": "results.saving",
+    "scan": "verbs.scan",
+    "simulate": "verbs.simulate",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'steelyard' has no attribute {name!r}")
+    return getattr(import_module(f"steelyard.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The interfaces between layers, and the few services that every layer shares."""

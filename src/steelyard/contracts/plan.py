@@ -1,0 +1,147 @@
+"""How a method asks for data without reading any.
+
+A *plan* is a generator. It yields a request, is sent the merged summary, and in the end returns its
+result. Plans nest with `yield from`, and `together` lets several share each read. The driver in
+`engine` is the only code that answers requests.
+"""
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, Self, TypeVar
+
+import polars as pl
+
+from steelyard.contracts.source import Table
+
+Block = TypeVar("Block")
+Seen = TypeVar("Seen", contravariant=True)
+T = TypeVar("T")
+
+
+class Mergeable(Protocol):
+    def merge(self, other: Self, /) -> None:
+        """Absorb the summary of the rows that follow. A new summary is neutral."""
+
+
+class Summary(Mergeable, Protocol[Seen]):
+    def update(self, block: Seen, /) -> None:
+        """Absorb a block, which may be empty, and which must not be altered."""
+
+
+S = TypeVar("S", bound=Summary[Any])
+M = TypeVar("M", bound=Mergeable)
+
+
+@dataclass(frozen=True, eq=False)
+class View(Generic[Block]):
+    """The columns to read, and how a frame of them becomes a block."""
+
+    table: Table
+    columns: tuple[str, ...]
+    prepare: Callable[[pl.DataFrame], Block]
+    row_bytes: int | None = None
+    """Size of a prepared row. Giving it lets the driver keep blocks between passes."""
+
+
+@dataclass(frozen=True)
+class Pass:
+    """Show every block of a view to new summaries, and merge them in row order."""
+
+    view: View[Any]
+    summary: Callable[[], Summary[Any]]
+    label: str
+
+
+@dataclass(frozen=True)
+class Peek:
+    """Find the first block of a view that has rows. The answer is None if there is none."""
+
+    view: View[Any]
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """Run functions that read nothing from the source, and merge their results in order."""
+
+    work: Sequence[Callable[[], Mergeable]]
+    label: str
+
+
+Plan = Generator[Pass | Peek | Tasks, Any, T]
+
+
+def summarise(view: View[Any], summary: Callable[[], S], label: str) -> Plan[S]:
+    return (yield Pass(view, summary, label))
+
+
+def peek(view: View[Block]) -> Plan[Block | None]:
+    return (yield Peek(view))
+
+
+def run_tasks(work: Sequence[Callable[[], M]], label: str) -> Plan[M]:
+    return (yield Tasks(work, label))
+
+
+class _Mapped:
+    def __init__(self, convert: Callable[[Any], Any], new: Callable[[], Summary[Any]]) -> None:
+        self._convert = convert
+        self.inner = new()
+
+    def update(self, block: Any) -> None:
+        self.inner.update(self._convert(block))
+
+    def merge(self, other: Self) -> None:
+        self.inner.merge(other.inner)
+
+
+def summarise_as(view: View[Block], convert: Callable[[Block], Any], summary: Callable[[], S], label: str) -> Plan[S]:
+    """A pass whose summary sees converted blocks. Unlike a new view, it can use the blocks already kept."""
+    return (yield Pass(view, lambda: _Mapped(convert, summary), label)).inner
+
+
+class _Bundle:
+    """Several passes over one table, served from the same frames."""
+
+    def __init__(self, passes: Sequence[Pass]) -> None:
+        self.views = [request.view for request in passes]
+        self.members = [request.summary() for request in passes]
+
+    def update(self, frame: pl.DataFrame) -> None:
+        for view, member in zip(self.views, self.members, strict=True):
+            member.update(view.prepare(frame))
+
+    def merge(self, other: Self) -> None:
+        for mine, theirs in zip(self.members, other.members, strict=True):
+            mine.merge(theirs)
+
+
+def together(plans: Sequence[Plan[Any]]) -> Plan[list[Any]]:
+    """Run plans in step, so that their passes over the same table cost one read."""
+    results: list[Any] = [None] * len(plans)
+    answers: dict[int, Any] = dict.fromkeys(range(len(plans)))
+    while answers:
+        requests = {}
+        for index, answer in answers.items():
+            try:
+                requests[index] = plans[index].send(answer)
+            except StopIteration as finished:
+                results[index] = finished.value
+        answers = {}
+        by_table: dict[Table, dict[int, Pass]] = {}
+        for index, request in requests.items():
+            if isinstance(request, Pass):
+                by_table.setdefault(request.view.table, {})[index] = request
+            else:
+                answers[index] = yield request
+        for passes in by_table.values():
+            answers.update(zip(passes, (yield from _share_read(list(passes.values()))), strict=True))
+    return results
+
+
+def _share_read(passes: list[Pass]) -> Plan[list[Any]]:
+    if len(passes) == 1:
+        return [(yield passes[0])]
+    columns = tuple(dict.fromkeys(name for request in passes for name in request.view.columns))
+    view = View(passes[0].view.table, columns, lambda frame: frame)
+    bundle = yield from summarise(view, lambda: _Bundle(passes), passes[0].label)
+    return bundle.members

@@ -1,0 +1,64 @@
+"""What every kind of input looks like to the rest of the library."""
+
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Protocol
+
+import polars as pl
+
+from steelyard.contracts.workspace import Workspace
+
+Schema = Mapping[str, pl.DataType]
+Condition = Callable[[pl.DataFrame], pl.Series]
+
+POSITION = "__steelyard_position__"
+"""A column that any table supplies on request: each row's 64-bit place in the unfiltered source."""
+
+
+def column(name: str) -> pl.Expr:
+    """`pl.col`, except that a name is never taken for a pattern."""
+    if name == "*" or (name.startswith("^") and name.endswith("$")):
+        return pl.col(f"^{re.escape(name)}$")
+    return pl.col(name)
+
+
+class Table(Protocol):
+    """An opened source: typed columns in numbered parts that can be read again, in any order."""
+
+    @property
+    def schema(self) -> Schema: ...
+
+    @property
+    def part_rows(self) -> Sequence[int]:
+        """Rows in each part, before any filter."""
+
+    def read(self, part: int, columns: Sequence[str], *, threads: bool = False) -> Iterator[pl.DataFrame]:
+        """The part's rows in order, in frames of bounded size. With `threads`, decode in parallel."""
+
+    def where(self, condition: Condition, columns: Sequence[str]) -> "Table":
+        """The rows for which `condition`, which looks at `columns`, is true."""
+
+
+class Source(ABC):
+    """Data that has been named but not read."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """What messages call it."""
+
+    @property
+    @abstractmethod
+    def columns(self) -> Sequence[str]:
+        """The column names, in order."""
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        """The files behind it, which no output may overwrite."""
+        return ()
+
+    @abstractmethod
+    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+        """Make these columns readable for as long as the workspace lives."""

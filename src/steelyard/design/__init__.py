@@ -1,0 +1,1 @@
+"""Expressions and formulas, and how they turn rows into matrices."""

@@ -1,0 +1,133 @@
+"""A learned, frozen design: turns the values of a formula's variables into a Matrix.
+
+Fitting happens in a *working basis*: numbers are shifted to near zero and, where they are nearly
+dependent, rotated apart. `basis.py` maps coefficients back to the ones that the user asked for.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import mul
+
+import numpy as np
+import polars as pl
+from scipy.linalg import solve_triangular
+
+from steelyard.contracts.arrays import Codes, Flags, Floats
+from steelyard.design.columns import Columns, Product
+from steelyard.kernels.keys import ABSENT
+from steelyard.kernels.matrix import Matrix
+from steelyard.summaries.triangle import upper_triangle
+
+# A column that differs from a mix of earlier ones by less than this share of its size is rounding.
+_ROUNDING = 1e-13
+_SHIFT_ROWS = 501
+
+
+@dataclass(frozen=True, eq=False)
+class Encoded:
+    x: Matrix
+    """Every row; those that are not `usable` hold nonsense."""
+    usable: Flags
+    places: dict[int, Codes]
+    """For each factor, the level of each row, or ABSENT."""
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    columns: Columns
+    shifts: Floats
+    """Subtracted from each dense column, and then from each slot's values."""
+    triangle: Floats | None = None
+    """R, where the working columns are the shifted ones times its inverse."""
+    dependent: tuple[int, ...] = ()
+    """Dense columns that earlier ones determine. They are zero in the working basis."""
+
+    @classmethod
+    def unshifted(cls, columns: Columns) -> "Design":
+        return cls(columns, np.zeros(len(columns.dense) + len(columns.slots)))
+
+    @property
+    def row_bytes(self) -> int:
+        columns = self.columns
+        return 8 * len(columns.dense) + len(columns.slots) * (12 if self._has_values else 4)
+
+    @property
+    def _has_values(self) -> bool:
+        return any(slot.numbers for slot in self.columns.slots)
+
+    def encode(self, values: Sequence[pl.Series], rows: int) -> Encoded:
+        """`values` holds the compiled variables, in order."""
+        columns = self.columns
+        numbers: dict[int, list[Floats]] = {}
+        places: dict[int, Codes] = {}
+        usable = np.ones(rows, bool)
+        for index, (variable, series) in enumerate(zip(columns.variables, values, strict=True)):
+            if variable.levels:
+                places[index] = variable.levels.find(series)
+                usable &= places[index] != ABSENT
+            else:
+                plain = series.to_numpy()
+                numbers[index] = variable.curve.columns(plain) if variable.curve else [plain]
+
+        products = columns.dense + (columns.slots if self._has_values else [])
+        entries = np.empty((len(products), rows))
+        for line, one, shift in zip(entries, products, self.shifts, strict=False):
+            if one.numbers:
+                np.subtract(reduce(mul, (numbers[index][k] for index, k in one.numbers)), shift, out=line)
+            else:
+                line.fill(1.0)
+        # One NaN or infinity spoils a row's sum, and a matrix product is the fastest way to sum.
+        usable &= np.isfinite(np.ones(len(entries)) @ entries)
+
+        codes = np.empty((len(columns.slots), rows), np.uint32)
+        for cells, slot in zip(codes, columns.slots, strict=True):
+            np.add(self._cells(slot, places), columns.starts[slot], out=cells)
+        dense = self._rotate(entries[: len(columns.dense)])
+        return Encoded(Matrix(columns.layout, dense, codes, entries[len(columns.dense) :]), usable, places)
+
+    def _cells(self, slot: Product, places: dict[int, Codes]) -> Codes:
+        cells = places[slot.factors[0]]
+        for index in slot.factors[1:]:
+            cells = cells * np.uint32(self.columns.variables[index].width) + places[index]
+        return cells
+
+    def _rotate(self, dense: Floats) -> Floats:
+        if self.triangle is None or not dense.size:
+            return dense
+        rotated = np.ascontiguousarray(solve_triangular(self.triangle, dense, trans="T", check_finite=False))
+        rotated[list(self.dependent)] = 0.0
+        return rotated
+
+    def centred_on(self, x: Matrix) -> "Design":
+        """Shifted by the medians of some unshifted rows. Any shift gives the same fit; a near one, more digits."""
+        some = x.take(np.arange(0, len(x), -(-len(x) // _SHIFT_ROWS)))
+        medians = np.sort(some.entries()[0], axis=1)[:, len(some) // 2]
+        movable = [self.columns.anchor(one) is not None for one in self.columns.dense + self.columns.slots]
+        return replace(self, shifts=np.where(movable, medians, 0.0))
+
+    def rotated_by(self, r: Floats) -> tuple["Design", Floats]:
+        """The design whose dense columns are orthonormal, given the R of the present ones.
+
+        Also returns the matrix that carries present coefficients over to it.
+        """
+        width = len(r)
+        r = r / np.abs(r[0, 0])
+        sizes = np.hypot(np.linalg.norm(r, axis=0), self.shifts[:width])
+        # Without a constant in the model, no column may be measured against it.
+        first = 0 if self.columns.has_constant else 1
+        carry, kept = np.zeros((width, width)), []
+        carry[0, 0] = 1.0
+        rest = upper_triangle(r[:, first:])
+        for column in range(first, width):
+            if abs(rest[0, 0]) > _ROUNDING * sizes[column]:
+                kept.append(column)
+                carry[column, column:] = rest[0] * np.sign(rest[0, 0])
+                rest = rest[1:, 1:]
+            elif column + 1 < width:
+                rest = upper_triangle(rest[:, 1:])
+        dependent = sorted(set(range(1, width)) - set(kept))
+        triangle = carry.copy()
+        triangle[:, dependent] = 0.0
+        triangle[dependent, dependent] = 1.0
+        return replace(self, triangle=triangle, dependent=tuple(dependent)), carry

@@ -1,0 +1,46 @@
+"""A source cut down by `where=`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import polars as pl
+
+from steelyard.contracts.errors import SteelyardError, quoted
+from steelyard.contracts.source import Source, Table
+from steelyard.contracts.workspace import Workspace
+from steelyard.design.expression import Expression, evaluate
+
+
+class Filtered(Source):
+    """Rows for which the condition is null are left out, as in SQL."""
+
+    def __init__(self, source: Source, where: str) -> None:
+        if not isinstance(where, str):
+            raise SteelyardError('where= takes text, such as "fare > 0".')
+        self._source = source
+        self._condition = Expression.parse(where, set(source.columns), source.label)
+
+    @property
+    def label(self) -> str:
+        return f"{self._source.label} where {quoted(self._condition.text)}"
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return self._source.columns
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        return self._source.paths
+
+    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+        condition = self._condition
+        table = self._source.open(list(dict.fromkeys([*columns, *condition.columns])), workspace)
+        value = condition.compile(table.schema)
+        if value.kind not in ("boolean", "null"):
+            raise SteelyardError(f"where= needs a condition such as 'fare > 0', not {quoted(condition.text)}.")
+        test = value.as_boolean()
+
+        def holds(frame: pl.DataFrame) -> pl.Series:
+            return evaluate(frame, [test], [condition.text])[0]
+
+        return table.where(holds, condition.columns)

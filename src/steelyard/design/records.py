@@ -1,0 +1,84 @@
+"""A design as plain data, and back. Expressions are stored as text and parsed again, never run."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from steelyard.design.columns import Columns
+from steelyard.design.curves import Polynomial, Spline
+from steelyard.design.design import Design
+from steelyard.design.expression import Expression
+from steelyard.design.formula import MOST_COEFFICIENTS, MOST_INTERACTING
+from steelyard.design.variables import Levels, Variable, parse_variable
+
+Record = dict[str, Any]
+
+
+def array(value: object, shape: tuple[int, ...], dtype: type = float) -> NDArray[Any]:
+    """Kernels do not check bounds, so an array from a file must be just what they expect."""
+    if not isinstance(value, np.ndarray) or value.shape != shape or value.dtype != np.dtype(dtype):
+        raise ValueError("an array has the wrong shape or type")
+    return np.require(value, requirements=["C", "W"])
+
+
+def expression_to_record(expression: Expression) -> Record:
+    return {"text": expression.text, "columns": expression.columns}
+
+
+def expression_from_record(record: Record) -> Expression:
+    return Expression.parse(record["text"], record["columns"])
+
+
+def _variable_to_record(variable: Variable) -> Record:
+    return expression_to_record(variable.expression) | {
+        "scalings": variable.expression.scalings,
+        "curve": variable.curve and asdict(variable.curve),
+        "levels": variable.levels and asdict(variable.levels),
+    }
+
+
+def _variable_from_record(record: Record) -> Variable:
+    variable = parse_variable(record["text"], record["columns"], "the saved model")
+    scalings = tuple((float(centre), float(divisor)) for centre, divisor in record["scalings"])
+    variable = replace(variable, expression=replace(variable.expression, scalings=scalings))
+    curve, learned = variable.curve, record["curve"]
+    if isinstance(curve, Polynomial):
+        curve = replace(curve, centres=tuple(map(float, learned["centres"])), norms=tuple(map(float, learned["norms"])))
+    elif isinstance(curve, Spline):
+        lower, upper = float(learned["lower"]), float(learned["upper"])
+        curve = replace(curve, knots=tuple(map(float, learned["knots"])), lower=lower, upper=upper)
+    if curve and len(curve.columns(np.zeros(1))) != curve.width:
+        raise ValueError("a curve has the wrong number of columns")
+    levels = record["levels"] and Levels(record["levels"]["type"], tuple(record["levels"]["values"]))
+    if levels and not levels.are_distinct():
+        raise ValueError("a factor's levels repeat")
+    return replace(variable, curve=curve, levels=levels or None)
+
+
+def design_to_record(design: Design) -> Record:
+    return {
+        "variables": [_variable_to_record(variable) for variable in design.columns.variables],
+        "terms": design.columns.terms,
+        "shifts": design.shifts,
+        "triangle": design.triangle,
+        "dependent": design.dependent,
+    }
+
+
+def design_from_record(record: Record) -> Design:
+    variables = tuple(map(_variable_from_record, record["variables"]))
+    terms = tuple(tuple(range(len(variables))[index] for index in term) for term in record["terms"])
+    if len(terms) > MOST_COEFFICIENTS or max(map(len, terms)) > MOST_INTERACTING:
+        raise ValueError("it has too many terms")
+    columns = Columns(variables, terms)
+    if sum(columns.widths.values()) > MOST_COEFFICIENTS:
+        raise ValueError("it has too many columns")
+    dense = columns.layout.dense
+    return Design(
+        columns,
+        array(record["shifts"], (dense + len(columns.slots),)),
+        None if record["triangle"] is None else array(record["triangle"], (dense, dense)),
+        tuple(range(dense)[index] for index in record["dependent"]),
+    )

@@ -1,0 +1,170 @@
+"""From a frame to the usable rows of a regression, with a count of why the others were dropped."""
+
+import ast
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from steelyard.contracts.arrays import Flags, Floats, Keys
+from steelyard.contracts.errors import SteelyardError, quoted
+from steelyard.contracts.plan import View
+from steelyard.contracts.source import Source, Table
+from steelyard.design.design import Design
+from steelyard.design.expression import Expression, evaluate
+from steelyard.design.variables import Variable, as_labels
+from steelyard.design.weights import Weights, check_counts, check_not_negative
+from steelyard.kernels.keys import ABSENT
+from steelyard.kernels.matrix import Matrix
+from steelyard.summaries.distinct import keys_of
+
+WEIGHT_ROLES = ("frequency_weights", "precision_weights", "sampling_weights")
+
+Roles = Mapping[str, Expression]
+"""Expressions by the option that named them: offset, exposure, cluster and the weights."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    x: Matrix
+    y: Floats
+    offset: Floats | None
+    weights: Weights
+    clusters: Keys | None
+    dropped: Counter[str]
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+
+def parse_roles(given: Mapping[str, object], source: Source) -> Roles:
+    roles = {}
+    for role, text in given.items():
+        if text is None:
+            continue
+        if not isinstance(text, str):
+            raise SteelyardError(f"{role}= takes one column name or expression as text, not a {type(text).__name__}.")
+        roles[role] = Expression.parse(text, source.columns, source.label)
+        if isinstance(roles[role].tree, ast.Tuple | ast.List):
+            raise SteelyardError(f"{role}= takes one column or one expression over columns, not {quoted(text)}.")
+    return roles
+
+
+def total_offset(values: Mapping[str, Floats], roles: Roles) -> Floats | None:
+    offset = values.get("offset")
+    if "exposure" not in values:
+        return offset
+    logged = np.log(check_not_negative(values["exposure"], f"The exposure {quoted(roles['exposure'].text)}"))
+    return logged if offset is None else offset + logged
+
+
+def columns_of(expressions: Iterable[Expression]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for expression in expressions for name in expression.columns))
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    """Null, NaN and infinity all make a row unusable, whether stored or made by a transform."""
+
+    table: Table
+    design: Design
+    outcome: Variable
+    roles: Roles
+    check_outcome: Callable[[Floats], None]
+
+    @cached_property
+    def view(self) -> View[Rows]:
+        row_bytes = self.design.row_bytes + 8 * (1 + len(self.roles) + len(self.roles.keys() & set(WEIGHT_ROLES)))
+        return View(self.table, columns_of(self._inputs), self.prepare, row_bytes)
+
+    @cached_property
+    def _inputs(self) -> list[Expression]:
+        variables = (self.outcome, *self.design.columns.variables)
+        return [*(variable.expression for variable in variables), *self.roles.values()]
+
+    @cached_property
+    def _compiled(self) -> list[pl.Expr]:
+        schema = self.table.schema
+        exprs = [variable.compile(schema) for variable in (self.outcome, *self.design.columns.variables)]
+        for role, expression in self.roles.items():
+            value = expression.compile(schema)
+            exprs.append(as_labels(value) if role == "cluster" else value.as_number())
+        return exprs
+
+    def prepare(self, frame: pl.DataFrame) -> Rows:
+        results = evaluate(frame, self._compiled, [expression.text for expression in self._inputs])
+        split = len(results) - len(self.roles)
+        encoded = self.design.encode(results[1:split], frame.height)
+        given = dict(zip(self.roles, results[split:], strict=True))
+        labels = given.pop("cluster", None)
+        numbers = {role: series.to_numpy() for role, series in given.items()}
+        y, offset = self._outcomes(results[0]), total_offset(numbers, self.roles)
+        weights = [self._checked(role, numbers.get(role)) for role in WEIGHT_ROLES]
+
+        usable = encoded.usable
+        for values in (y, offset, *weights):
+            if values is not None:
+                usable &= np.isfinite(values)
+        for values in weights:
+            if values is not None:
+                usable &= values > 0
+        if labels is not None and labels.has_nulls():
+            usable &= labels.is_not_null().to_numpy()
+
+        x, clusters = encoded.x, None if labels is None else keys_of(labels)
+        dropped: Counter[str] = Counter()
+        if not usable.all():
+            dropped = self._causes(frame, results, ~usable)
+            kept = np.flatnonzero(usable)
+            x, y = x.take(kept), y[kept]
+            offset, *weights = (None if values is None else values[kept] for values in (offset, *weights))
+            clusters = None if clusters is None else clusters[kept]
+        self.check_outcome(y)
+        return Rows(x, y, offset, Weights(*weights), clusters, dropped)
+
+    def _outcomes(self, series: pl.Series) -> Floats:
+        if self.outcome.levels is None:
+            return series.to_numpy()
+        places = self.outcome.levels.find(series)
+        return np.where(places == ABSENT, np.nan, places)
+
+    def _checked(self, role: str, values: Floats | None) -> Floats | None:
+        if values is None:
+            return None
+        text = self.roles[role].text
+        # A writable copy, like every other array that reaches a kernel, so that each is compiled once.
+        values = values.copy()
+        if role == "frequency_weights":
+            return check_counts(values, text)
+        return check_not_negative(values, f"The weight {quoted(text)}")
+
+    def _causes(self, frame: pl.DataFrame, results: list[pl.Series], bad: Flags) -> Counter[str]:
+        """Each row is counted once, under the first input that fails it."""
+        causes: Counter[str] = Counter()
+        rows = np.flatnonzero(bad)
+        roles = [""] * (len(results) - len(self.roles)) + list(self.roles)
+        for expression, series, role in zip(self._inputs, results, roles, strict=True):
+            numeric = series.dtype == pl.Float64
+            values = series.to_numpy()[rows] if numeric else None
+            failed = series.gather(rows).is_null().to_numpy() if values is None else ~np.isfinite(values)
+            explained = failed.copy()
+            for name in expression.columns if failed.any() else ():
+                lacking = failed & _lacks(frame.get_column(name).gather(rows))
+                causes[f"lack {name}"] += int(lacking.sum())
+                failed = failed & ~lacking
+            causes[f"have an infinite or undefined {expression.text}"] += int(failed.sum())
+            if values is not None and role in (*WEIGHT_ROLES, "exposure"):
+                causes[f"have zero {expression.text}"] += int((values == 0).sum())
+                explained |= values == 0
+            rows = rows[~explained]
+            if not len(rows):
+                break
+        causes["have values too large to multiply"] += len(rows)
+        return +causes
+
+
+def _lacks(series: pl.Series) -> Flags:
+    return (series.fill_nan(None) if series.dtype.is_float() else series).is_null().to_numpy()

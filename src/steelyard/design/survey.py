@@ -1,0 +1,127 @@
+"""Learning what a formula needs from all the rows: levels, centres and knots."""
+
+import ast
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from steelyard.contracts.arrays import Floats
+from steelyard.contracts.errors import SteelyardError, quoted
+from steelyard.contracts.plan import Plan, View, summarise
+from steelyard.contracts.source import Table
+from steelyard.contracts.workspace import format_bytes
+from steelyard.design import syntax
+from steelyard.design.columns import model_bytes
+from steelyard.design.curves import Weighted
+from steelyard.design.expression import Expression, evaluate
+from steelyard.design.formula import MOST_COEFFICIENTS
+from steelyard.design.variables import LEVEL_TYPES, Levels, Variable, as_labels, level_type
+from steelyard.design.weights import check_counts
+from steelyard.sources.text_types import GAPS
+from steelyard.summaries.distinct import Distinct
+from steelyard.summaries.moments import Moments
+
+# Text that was surely meant as a measurement or a date, and must not quietly become a factor.
+_MEASUREMENT = r"^\s*[-+(]?\s*[$€£]?\s*\d+([., ']\d+)+\s*[$€£%)]?\s*$|^\s*[$€£]\s*\d+\s*$|^\s*-?\d+\s*[€%]\s*$"
+_DATE = r"^\s*\d{1,4}[-/.](\d{1,2}|[A-Za-z]{3})[-/.]\d{1,4}\b|^\s*(\d\d? )?[A-Za-z]{3,9}\.? (\d\d?, )?\d{4}\b"
+_FEW_LEVELS = 12
+
+
+class Survey:
+    """Each variable is learned from the rows that have it, as in R, and so costs a read of its columns only."""
+
+    def __init__(self, table: Table, frequency: Expression | None) -> None:
+        self._table = table
+        self._frequency = frequency
+
+    def variable(self, variable: Variable) -> Plan[Variable]:
+        expression = yield from self.scalings(variable.expression)
+        variable = replace(variable, expression=expression)
+        if variable.curve is not None:
+            view = self._numbers(expression, expression.tree)
+            moments = yield from self._moments(view, variable.name)
+            return replace(variable, curve=(yield from variable.curve.learn(variable.name, view, moments)))
+        if variable.categorical or expression.compile(self._table.schema).kind == "text":
+            return replace(variable, levels=(yield from self._levels(variable)))
+        return variable
+
+    def scalings(self, expression: Expression) -> Plan[Expression]:
+        # Stand-in constants let every mistake be reported before anything is read.
+        replace(expression, scalings=((0.0, 1.0),) * len(expression.learned_calls)).compile(self._table.schema)
+        for call in expression.learned_calls:
+            moments = yield from self._moments(self._numbers(expression, call.args[0]), expression.text)
+            divisor = 1.0
+            if syntax.function_name(call) == "scale":
+                if moments.least == moments.greatest:
+                    raise SteelyardError(f"Cannot compute {quoted(expression.text)}: the value never varies.")
+                divisor = (moments.squares / (moments.weight - 1)) ** 0.5
+            expression = replace(expression, scalings=(*expression.scalings, (moments.mean, divisor)))
+        return expression
+
+    def distinct(self, expression: Expression, limit: int) -> Plan[Distinct]:
+        value = expression.compile(self._table.schema)
+        labels = as_labels(value)
+        view = View(self._table, expression.columns, lambda frame: evaluate(frame, [labels], [expression.text])[0])
+        return summarise(view, partial(Distinct, LEVEL_TYPES[level_type(value)], limit), "Finding levels")
+
+    def _levels(self, variable: Variable) -> Plan[Levels]:
+        value = variable.expression.compile(self._table.schema)
+        distinct = yield from self.distinct(variable.expression, MOST_COEFFICIENTS)
+        found = distinct.values.sort()
+        if not variable.categorical:
+            _check_meant_as_factor(variable.name, found)
+        if distinct.overflowed:
+            raise SteelyardError(
+                f"{quoted(variable.name)} has more than {MOST_COEFFICIENTS:,} levels, and as a factor would need "
+                f"over {format_bytes(model_bytes(MOST_COEFFICIENTS))}. Remove an id, or pass it as cluster=."
+            )
+        if found.is_empty():
+            raise SteelyardError(f"No usable rows: {quoted(variable.name)} has no values.")
+        if isinstance(value.dtype, pl.Enum):
+            found = found.cast(value.dtype).sort()
+        return Levels(level_type(value), tuple(found))
+
+    def _moments(self, view: Weighted, name: str) -> Plan[Moments]:
+        moments = yield from summarise(view, Moments, f"Learning {name}")
+        if not moments.weight:
+            raise SteelyardError(f"No usable rows: {quoted(name)} has no values.")
+        return moments
+
+    def _numbers(self, expression: Expression, part: ast.expr) -> Weighted:
+        exprs, labels = [expression.compile(self._table.schema, part).as_number()], [expression.text]
+        columns = expression.columns
+        if frequency := self._frequency:
+            exprs.append(frequency.compile(self._table.schema).as_number())
+            labels.append(frequency.text)
+            columns += frequency.columns
+
+        def prepare(frame: pl.DataFrame) -> tuple[Floats, Floats]:
+            values, *counts = (series.to_numpy() for series in evaluate(frame, exprs, labels))
+            weights = check_counts(counts[0], labels[1]) if counts else np.ones(len(values))
+            usable = np.isfinite(values + weights) & (weights > 0)
+            return values[usable], weights[usable]
+
+        return View(self._table, tuple(dict.fromkeys(columns)), prepare)
+
+
+def _check_meant_as_factor(name: str, levels: pl.Series) -> None:
+    measured = levels.str.contains(_MEASUREMENT)
+    numeric = levels.str.strip_chars().cast(pl.Float64, strict=False).is_not_null()
+    strays = levels.filter(~numeric & ~levels.is_in(GAPS))
+    remedy = f"Correct the values, or write C({name}) if they are labels."
+    if len(levels) > _FEW_LEVELS and 2 * levels.str.contains(_DATE).sum() > len(levels):
+        raise SteelyardError(
+            f"{quoted(name)} holds dates as text, such as {quoted(levels[-1])}. Only dates like 2024-03-31 are "
+            f"read, as others can confuse day and month; use date({name}) if they are all like that. {remedy}"
+        )
+    if measured.any() and 2 * (measured | numeric).sum() > len(levels):
+        if len(strays):
+            raise SteelyardError(
+                f"{quoted(name)} looks numeric, but {quoted(strays[0])} is not a plain number. {remedy}"
+            )
+        raise SteelyardError(
+            f"{quoted(name)} holds numbers as text, such as {quoted(levels.filter(measured)[0])}. "
+            f"Write number({name}) for the numbers, or C({name}) for labels."
+        )

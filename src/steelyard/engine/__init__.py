@@ -1,0 +1,1 @@
+"""The one driver, which reads data on behalf of plans."""

@@ -1,0 +1,58 @@
+"""Our own threads, with BLAS held to one thread each."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+from typing import Any, TypeVar
+
+from threadpoolctl import ThreadpoolController
+
+T = TypeVar("T")
+
+
+class _SerialBlas:
+    """The limit is process-wide, so the first caller sets it and the last one lifts it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._callers = 0
+        self._limiter: Any = None
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        with self._lock:
+            if not self._callers:
+                self._limiter = _controller().limit(limits=1, user_api="blas")
+            self._callers += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._callers -= 1
+                if not self._callers:
+                    self._limiter.restore_original_limits()
+
+
+@cache
+def _controller() -> Any:
+    # SciPy has its own BLAS, which must be loaded to be found.
+    import scipy.linalg  # noqa: F401
+
+    return ThreadpoolController()
+
+
+serial_blas = _SerialBlas()
+
+
+def in_order(pool: ThreadPoolExecutor, tasks: Iterable[Callable[[], T]], ahead: int) -> Iterator[T]:
+    """The tasks' results in order, with at most `ahead` started and not yet consumed."""
+    running: deque[Future[T]] = deque()
+    for task in tasks:
+        running.append(pool.submit(task))
+        if len(running) >= ahead:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()

@@ -1,0 +1,1 @@
+"""The hot loops. Nothing outside this package is compiled."""

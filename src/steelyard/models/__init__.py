@@ -1,0 +1,1 @@
+"""What can be fitted. A model asks for passes; it never reads."""

@@ -1,0 +1,169 @@
+"""What a model offers, and what it shares with the procedures that give it error bars."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Protocol, runtime_checkable
+
+import numpy as np
+import polars as pl
+from scipy import sparse, special
+
+from steelyard.contracts.arrays import Floats, Keys
+from steelyard.contracts.plan import Plan, Summary
+from steelyard.contracts.source import Schema, Source, Table
+from steelyard.contracts.workspace import Workspace
+from steelyard.design.columns import Coefficients
+from steelyard.design.rows import Roles
+from steelyard.design.weights import Weights
+from steelyard.kernels.matrix import Matrix
+from steelyard.solvers.factorisation import Factorisation
+
+_GRID = 2000
+
+
+@dataclass(frozen=True)
+class Capabilities:
+    """Refusals and the contract tests both come from this record."""
+
+    inference: tuple[str, ...]
+    weights: tuple[str, ...]
+    clusters: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Scores:
+    """Rows at the fitted coefficients. One copy of row i has score `score[i] * x[i]`, and information
+    `information[i] * outer(x[i], x[i])`."""
+
+    x: Matrix
+    score: Floats
+    information: Floats
+    weights: Weights
+    clusters: Keys | None
+
+
+@dataclass(frozen=True, eq=False)
+class Curvature:
+    """The information matrix in the working basis, and the way from there to the user's coefficients."""
+
+    factors: Factorisation
+    basis: sparse.csr_array
+
+    @cached_property
+    def variances(self) -> Floats:
+        """Of the user's coefficients, for a dispersion of one."""
+        return self.factors.variances(self.basis)
+
+
+class Gatherer(Protocol):
+    """The part of an inference that rides on the fit's last pass, and so costs no read of its own."""
+
+    def survey(self, table: Table, roles: Roles) -> Plan[None]:
+        """Learn what is needed beforehand, sharing the model's first read."""
+
+    def tolerance(self, rows: float) -> float:
+        """How near the solution the last pass must be, as a multiple of the model's usual distance."""
+
+    def summary(self, curvature: Curvature) -> Callable[[], Summary[Scores]] | None:
+        """`curvature` is from the pass before, and so is slightly out of date."""
+
+    def accepts(self, gathered: Any, drift: float) -> bool:
+        """Whether it did no harm that the curvature was out by the relative amount `drift`."""
+
+
+class Spread(Protocol):
+    """The uncertainty of a fit, as a prediction needs it."""
+
+    @property
+    def residual_df(self) -> float: ...
+
+    def of_rows(self, x: Matrix) -> tuple[Floats, Floats]:
+        """The standard error and degrees of freedom of each row's linear predictor."""
+
+
+def critical_value(confidence: float, df: Floats) -> Floats:
+    """Student's two-sided point. Many values are interpolated in 1 / df, in which it is smooth."""
+    share = (1 + confidence) / 2
+    if df.size <= _GRID:
+        return special.stdtrit(df, share)
+    inverse = 1 / df
+    grid = np.unique(np.linspace(np.nanmin(inverse, initial=1.0), np.nanmax(inverse, initial=0.0), _GRID))
+    return np.exp(np.interp(inverse, grid, np.log(special.stdtrit(1 / grid, share))))
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """What to predict."""
+
+    interval: str | None
+    confidence: float
+    unseen: str
+
+
+class Predictor(Protocol):
+    """The part of a fit that only its model understands."""
+
+    kind: ClassVar[str]
+
+    def inputs(self, forecast: Forecast) -> Sequence[str]:
+        """The columns that new rows must have."""
+
+    def prepare(
+        self, schema: Schema, forecast: Forecast, spread: Spread | None
+    ) -> Callable[[pl.DataFrame], pl.DataFrame]:
+        """A function from new rows to their predictions."""
+
+    def to_record(self) -> dict[str, Any]:
+        """JSON values and arrays, from which the class's `from_record` makes it again."""
+
+
+@dataclass(frozen=True, eq=False)
+class Solution:
+    """A fitted model before its error bars. It can still ask for passes."""
+
+    title: str
+    predictor: Predictor
+    coefficients: Coefficients
+    estimates: Floats
+    """In the working basis."""
+    curvature: Curvature
+    withheld: Mapping[int, str]
+    """Why a stored column's coefficient has no estimate."""
+    rows: float
+    """Counting each as often as its frequency weight says."""
+    rank: int
+    dispersion: float | None
+    """None where the family fixes it at one."""
+    cautious_dispersion: float
+    """For intervals that must not rely on the family being right."""
+    statistics: dict[str, float | None]
+    rows_used: int
+    dropped: dict[str, int]
+    gathered: Any
+    revisit: Callable[[Callable[[], Summary[Scores]], str], Plan[Any]]
+    """Another pass over the scores."""
+    notes: list[str] = field(default_factory=list)
+
+
+class Recipe(Protocol):
+    """A model whose text has been checked against a source's columns."""
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """What it must read."""
+
+    @property
+    def roles(self) -> Roles:
+        """The verb's roles, and any of the model's own."""
+
+    def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]: ...
+
+
+@runtime_checkable
+class Model(Protocol):
+    """A description of what to fit. It owns no loop over the data and opens no file."""
+
+    capabilities: ClassVar[Capabilities]
+
+    def recipe(self, source: Source, roles: Roles) -> Recipe: ...

@@ -1,0 +1,88 @@
+"""Facts about the usable rows that no coefficient affects."""
+
+from collections import Counter
+from typing import Self
+
+import numpy as np
+
+from steelyard.contracts.arrays import Flags, Floats
+from steelyard.design.rows import Rows
+from steelyard.design.weights import total, weighted
+from steelyard.kernels.matrix import Layout
+from steelyard.models.glm.families import Family
+
+
+class Census:
+    def __init__(self, layout: Layout, family: Family) -> None:
+        self._family = family
+        self.dropped: Counter[str] = Counter()
+        self.cells = np.zeros((layout.width, 3), np.int64)
+        """Rows in each stored column whose outcome is inside its range, lowest, and highest."""
+        self.reach = np.zeros(layout.dense)
+        """The largest size of each dense column."""
+        self._sums = np.zeros(6)
+
+    def update(self, rows: Rows) -> None:
+        self.dropped += rows.dropped
+        x, y, weights, family = rows.x, rows.y, rows.weights, self._family
+        edges = family.edges(y)
+        states = np.zeros(len(y), np.uint8) if edges is None else edges[0] + np.uint8(2) * edges[1]
+        self.cells[: x.layout.dense] += [np.count_nonzero(states == state) for state in range(3)]
+        for codes in x.codes:
+            self.cells += np.bincount(codes * np.uint32(3) + states, minlength=self.cells.size).reshape(-1, 3)
+        if not family.is_linear:
+            self.reach = np.max([self.reach, x.dense.max(1, initial=0.0), -x.dense.min(1, initial=0.0)], axis=0)
+        ones = np.ones(len(y))
+        self._sums += [
+            total(ones, weights.frequency),
+            total(ones, weights.all),
+            total(weighted(ones, weights.sampling), weights.frequency),
+            total(y, weights.all),
+            family.deviance_constant(y, weights),
+            family.likelihood_constant(y, weights),
+        ]
+
+    def merge(self, other: Self) -> None:
+        self.dropped += other.dropped
+        self.cells += other.cells
+        self.reach = np.maximum(self.reach, other.reach)
+        self._sums += other._sums
+
+    @property
+    def stored_rows(self) -> int:
+        return int(self.cells[0].sum())
+
+    @property
+    def rows(self) -> float:
+        """Counting each as often as its frequency weight says."""
+        return float(self._sums[0])
+
+    @property
+    def weight(self) -> float:
+        return float(self._sums[1])
+
+    @property
+    def population(self) -> float:
+        """The rows that the sampling weights stand for."""
+        return float(self._sums[2])
+
+    @property
+    def mean(self) -> float:
+        return float(self._sums[3] / self._sums[1])
+
+    @property
+    def deviance_constant(self) -> float:
+        return float(self._sums[4])
+
+    @property
+    def likelihood_constant(self) -> float:
+        return float(self._sums[5])
+
+    @property
+    def occupied(self) -> Flags:
+        return self.cells.sum(1) > 0
+
+    def pure_cells(self, indicators: Flags) -> tuple[Floats, Floats]:
+        """Directions that set aside the levels whose outcomes are all lowest, and all highest."""
+        pure = (self.cells == self.cells.sum(1, keepdims=True)) & (indicators & self.occupied)[:, None]
+        return -2.0 * pure[:, 1], 2.0 * pure[:, 2]

@@ -1,0 +1,193 @@
+"""`sy.GLM`: its options, and the plan that fits it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from numbers import Real
+from typing import Any, ClassVar
+
+import numpy as np
+
+from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice
+from steelyard.contracts.plan import Plan, Summary, summarise_as
+from steelyard.contracts.source import Source, Table
+from steelyard.contracts.workspace import Workspace
+from steelyard.design.basis import touched_by
+from steelyard.design.formula import Formula, parse_formula
+from steelyard.design.rows import WEIGHT_ROLES, Roles, columns_of, parse_roles
+from steelyard.models.contract import Capabilities, Curvature, Gatherer, Scores, Solution
+from steelyard.models.glm.evaluation import State, scores_of
+from steelyard.models.glm.families import FAMILIES, Binomial, Family, NegativeBinomial, Tweedie
+from steelyard.models.glm.null import null_intercept
+from steelyard.models.glm.pilot import pilot
+from steelyard.models.glm.predictor import GLMPredictor
+from steelyard.models.glm.preparation import prepare
+from steelyard.models.glm.search import Search
+from steelyard.models.glm.statistics import dispersions, fit_statistics
+from steelyard.models.glm.steps import MOST_THETA, Iterate
+
+_ALIASES = {"normal": "gaussian", "linear": "gaussian", "logistic": "binomial", "negbin": "negative_binomial"}
+_ALIASES["negativebinomial"] = "negative_binomial"
+
+
+@dataclass(frozen=True)
+class GLM:
+    """A generalised linear model, fitted by maximum likelihood: link(mean of y) = X b + offset.
+
+    Least squares takes two passes over the data, and other families usually four. Memory depends on
+    the number of coefficients, not rows. See McCullagh and Nelder (1989), *Generalized Linear Models*.
+
+    Args:
+        formula: Such as ``"claims ~ log(value) + C(age) * area"``.
+        family: gaussian, binomial, poisson, gamma, tweedie or negative_binomial.
+        link: By default identity, logit, or log. Also probit and cloglog (binomial), log (gaussian)
+            and inverse (gamma).
+        offset: An expression that is added to the linear predictor.
+        exposure: An expression whose logarithm is added to it.
+        power: Tweedie's variance power, between 1 and 2. The default is 1.5.
+        theta: The negative binomial's shape. By default it is estimated.
+
+    >>> import steelyard as sy
+    >>> fit = sy.fit(sy.GLM("y ~ x1", family="poisson"), sy.simulate("poisson", rows=5000, columns=1))
+    >>> fit.table()["term"].to_list()
+    ['Intercept', 'x1']
+    """
+
+    formula: str
+    _: KW_ONLY
+    family: str = "gaussian"
+    link: str | None = None
+    offset: str | None = None
+    exposure: str | None = None
+    power: float | None = None
+    theta: float | None = None
+
+    capabilities: ClassVar[Capabilities] = Capabilities(
+        inference=("auto", "classical", "robust", "none"), weights=WEIGHT_ROLES, clusters=True
+    )
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.formula, str):
+            raise SteelyardError("A formula is text, such as 'y ~ x + z'.")
+        self._family()
+
+    def _family(self) -> Family:
+        name = str(self.family).lower().replace("-", "_").replace(" ", "_")
+        name = _ALIASES.get(name, name)
+        require_choice("family", name, FAMILIES)
+        kind = FAMILIES[name]
+        link = kind.links[0] if self.link is None else str(self.link).lower()
+        if link not in kind.links:
+            raise SteelyardError(f"The {name} family has no link {quoted(link)}. It has {listed(kind.links)}.")
+        if self.exposure is not None and link not in ("log", "cloglog"):
+            raise SteelyardError(f"exposure= needs a log or cloglog link, not {link}. Use offset=, or another family.")
+        if self.offset is not None and link == "inverse":
+            raise SteelyardError("offset= cannot be used with the inverse link. Use the log link.")
+        family = kind(link)
+        if self.power is not None:
+            if not isinstance(family, Tweedie) or not isinstance(self.power, Real) or not 1 < self.power < 2:
+                raise SteelyardError("power= goes with family='tweedie', between 1 (poisson) and 2 (gamma).")
+            family = replace(family, power=float(self.power))
+        if self.theta is not None:
+            if (
+                not isinstance(family, NegativeBinomial)
+                or not isinstance(self.theta, Real)
+                or not 0 < self.theta < 1e12
+            ):
+                raise SteelyardError("theta= goes with family='negative_binomial', and must be above zero.")
+            family = replace(family, theta=float(self.theta))
+        return family
+
+    def recipe(self, source: Source, roles: Roles) -> "_Recipe":
+        own = {"offset": self.offset, "exposure": self.exposure}
+        roles = {**parse_roles(own, source), **roles}
+        formula = parse_formula(self.formula, source.columns, source.label, columns_of(roles.values()))
+        family = self._family()
+        return _Recipe(
+            self.formula, formula, family, isinstance(family, NegativeBinomial) and self.theta is None, roles
+        )
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    text: str
+    formula: Formula
+    family: Family
+    estimates_theta: bool
+    roles: Roles
+
+    @property
+    def columns(self) -> Sequence[str]:
+        terms = (variable.expression for variable in self.formula.variables)
+        return columns_of([self.formula.outcome, *terms, *self.roles.values()])
+
+    def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]:
+        search, start = yield from self._start(table, gatherer, workspace)
+        final = yield from search.run(start)
+        null_deviance = yield from search.null.finish(search.encoder.view, final.state.family)
+        return self._solution(search, final, null_deviance)
+
+    def _start(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[tuple[Search, State]]:
+        prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)
+        columns = prepared.encoder.design.columns
+        coefficients = np.zeros(columns.layout.width)
+        if columns.has_constant and prepared.glimpse:
+            coefficients[0] = null_intercept(prepared.glimpse, self.family)
+        null = State(self.family, coefficients)
+        start = (yield from pilot(prepared.sample, null, self.estimates_theta)) if prepared.sample else null
+        return Search(prepared.encoder, null, gatherer, self.estimates_theta), start
+
+    def _solution(self, search: Search, final: Iterate, null_deviance: float) -> Solution:
+        encoder, census, state = search.encoder, search.census, final.moved(1.0)
+        rank = int(search.active.sum())
+        dispersion, cautious = dispersions(final, census, rank, self.roles)
+
+        def revisit(summary: Callable[[], Summary[Scores]], label: str) -> Plan[Any]:
+            at = final.state
+            return summarise_as(encoder.view, lambda rows: scores_of(rows, at.terms(rows)[1]), summary, label)
+
+        separated = np.flatnonzero(touched_by(search.basis, final.factors.null_space())).tolist()
+        withheld = dict.fromkeys(
+            separated, "separation: some outcomes are predicted perfectly, so there is no finite estimate"
+        )
+        dropped = search.coefficients.columns[~search.active[search.coefficients.columns]].tolist()
+        withheld |= dict.fromkeys(dropped, "dropped: earlier terms determine it")
+        return Solution(
+            title=f"{state.family.title}: {' '.join(self.text.split())}",
+            predictor=GLMPredictor(encoder.design, state, census.occupied, self.roles, cautious),
+            coefficients=search.coefficients,
+            estimates=state.coefficients,
+            curvature=Curvature(final.factors, search.basis),
+            withheld=withheld,
+            rows=census.rows,
+            rank=rank,
+            dispersion=dispersion,
+            cautious_dispersion=cautious,
+            statistics=fit_statistics(final, census, rank, null_deviance, self.roles)
+            | {"dispersion": 1.0 if dispersion is None else dispersion},
+            rows_used=census.stored_rows,
+            dropped=dict(census.dropped),
+            gathered=final.evaluation.rider,
+            revisit=revisit,
+            notes=self._notes(search, state.family),
+        )
+
+    def _notes(self, search: Search, family: Family) -> list[str]:
+        notes = []
+        outcome, schema = search.encoder.outcome, search.encoder.table.schema
+        if outcome.levels and isinstance(family, Binomial):
+            other, event = outcome.levels.values
+            notes.append(f"The event is {outcome.name} = {quoted(event)}, against {quoted(other)}.")
+        for variable in search.encoder.design.columns.variables:
+            kind = variable.expression.compile(schema).kind
+            if not variable.levels and kind in ("time", "duration"):
+                notes.append(f"{variable.name} is in days{' since 1970-01-01' * (kind == 'time')}.")
+            elif variable.levels and not variable.categorical and (example := variable.levels.numeric_example()):
+                notes.append(
+                    f"{variable.name} is a factor, because of values such as {quoted(example)}. "
+                    f"For a number, write number({variable.name})."
+                )
+        if self.estimates_theta and isinstance(family, NegativeBinomial) and family.theta > 0.99 * MOST_THETA:
+            notes.append("The counts vary no more than Poisson counts do, so theta is at its upper limit.")
+        if empty := search.coefficients.empty:
+            notes.append(f"No rows, and so no coefficient, for {listed(empty)}.")
+        return notes

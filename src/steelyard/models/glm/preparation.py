@@ -1,0 +1,109 @@
+"""Everything before the first full pass: levels and centres, size limits, and a sample."""
+
+import os
+from dataclasses import dataclass, replace
+from functools import partial
+
+import polars as pl
+
+from steelyard.contracts.errors import SteelyardError, listed, quoted
+from steelyard.contracts.plan import Plan, View, peek, summarise, together
+from steelyard.contracts.source import POSITION, Table
+from steelyard.contracts.workspace import Workspace, format_bytes
+from steelyard.design.columns import Columns, model_bytes
+from steelyard.design.design import Design
+from steelyard.design.formula import MOST_COEFFICIENTS, Formula
+from steelyard.design.rows import Encoder, Roles, Rows, columns_of
+from steelyard.design.survey import Survey
+from steelyard.design.variables import Levels, Variable
+from steelyard.models.contract import Gatherer
+from steelyard.models.glm.families import Binomial, Family
+from steelyard.sources.spool import frame_table
+from steelyard.summaries.sample import Sample
+
+_SAMPLE_SHARE = 1 / 32
+_LEAST_SAMPLE = 12_000
+_MOST_SAMPLE_BYTES = 60 * 10**6
+
+
+@dataclass(frozen=True, eq=False)
+class Prepared:
+    encoder: Encoder
+    sample: Encoder | None
+    """Rows from across the table, where a fit to them would save passes."""
+    glimpse: Rows | None
+    """A few usable rows, unshifted. None if there are none at all."""
+
+
+def prepare(
+    table: Table, formula: Formula, family: Family, roles: Roles, gatherer: Gatherer, workspace: Workspace
+) -> Plan[Prepared]:
+    survey = Survey(table, roles.get("frequency_weights"))
+    inputs = columns_of([formula.outcome, *(v.expression for v in formula.variables), *roles.values()])
+    outcome, sampled, _, *variables = yield from together(
+        [
+            _outcome(survey, table, formula, family),
+            _sample(table, inputs, wanted=not family.is_linear),
+            gatherer.survey(table, roles),
+            *map(survey.variable, formula.variables),
+        ]
+    )
+    columns = Columns(tuple(variables), formula.terms)
+    _check_size(columns, workspace)
+
+    encoder = Encoder(table, Design.unshifted(columns), outcome, roles, partial(family.check, name=outcome.name))
+    glimpse = None if sampled is None else encoder.prepare(sampled.gather_every(-(-sampled.height // 5000) or 1))
+    if not glimpse:
+        sampled, glimpse = None, (yield from peek(encoder.view))
+    if glimpse:
+        encoder = replace(encoder, design=encoder.design.centred_on(glimpse.x))
+    return Prepared(encoder, None if sampled is None else replace(encoder, table=frame_table(sampled)), glimpse)
+
+
+def _outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> Plan[Variable]:
+    expression = yield from survey.scalings(formula.outcome)
+    outcome = Variable(expression.text.strip("`"), expression)
+    value = expression.compile(table.schema)
+    if value.kind != "text" or not isinstance(family, Binomial):
+        return outcome
+    labels = (yield from survey.distinct(expression, 100)).values.sort()
+    if len(labels) > 2:
+        raise SteelyardError(
+            f"A binomial outcome has two labels, but {quoted(outcome.name)} has {listed(map(quoted, labels))}. "
+            f'Say which is the event, as in "{expression.text} == {labels[-1]!r} ~ ...".'
+        )
+    if isinstance(value.dtype, pl.Enum):
+        labels = labels.cast(value.dtype).sort()
+    return replace(outcome, levels=Levels("text", tuple(labels)))
+
+
+def _sample(table: Table, columns: tuple[str, ...], wanted: bool) -> Plan[pl.DataFrame | None]:
+    rows = sum(table.part_rows)
+    size = min(max(rows * _SAMPLE_SHARE, _LEAST_SAMPLE, 40 * len(columns)), _MOST_SAMPLE_BYTES / (8 * len(columns)))
+    if not wanted or rows < 4 * size:
+        return None
+    view = View(table, (*columns, POSITION), lambda frame: frame)
+    sample = yield from summarise(view, lambda: Sample(size / rows), "Surveying the rows")
+    return pl.concat(sample.frames, rechunk=True)
+
+
+def _check_size(columns: Columns, workspace: Workspace) -> None:
+    widths = columns.widths
+    width, widest = sum(widths.values()), max(widths, key=lambda name: widths[name])
+    allowed = workspace.stated_limit or _physical_memory()
+    if width > MOST_COEFFICIENTS or model_bytes(width) > allowed:
+        limit = (
+            f"The limit is {MOST_COEFFICIENTS:,}"
+            if width > MOST_COEFFICIENTS
+            else f"Only {format_bytes(allowed)} may be used"
+        )
+        blame = f", {widths[widest]:,} of them for {quoted(widest)}," if widths[widest] > 1 else ""
+        raise SteelyardError(
+            f"The model has {width:,} columns{blame} and would need {format_bytes(model_bytes(width))}. {limit}. "
+            "If a term is an id, remove it or pass it as cluster=; otherwise merge rare levels"
+            f"{', or raise memory_limit' * (width <= MOST_COEFFICIENTS)}."
+        )
+
+
+def _physical_memory() -> float:
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") if hasattr(os, "sysconf") else float("inf")

@@ -1,0 +1,219 @@
+"""Maximising a GLM's likelihood in as few passes as possible."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from steelyard.contracts.arrays import Floats
+from steelyard.contracts.errors import SteelyardError, counted, listed, quoted
+from steelyard.contracts.plan import Plan, summarise, summarise_as
+from steelyard.design.basis import user_basis
+from steelyard.design.rows import Encoder
+from steelyard.design.weights import weighted
+from steelyard.models.contract import Curvature, Gatherer
+from steelyard.models.glm.census import Census
+from steelyard.models.glm.evaluation import Evaluation, Probe, State
+from steelyard.models.glm.null import NullFit
+from steelyard.models.glm.steps import Iterate, iterate_at, objective
+from steelyard.solvers.factorisation import Factorisation, independent_in_order
+from steelyard.solvers.newton import MOST_EVALUATIONS, NotConverged, minimise
+from steelyard.summaries.triangle import Triangle
+
+# Coefficients take the last step, and are exact. Standard errors come from before it, and their relative
+# error is at most a few times this. Where passes are cheap, one more is spent.
+_TOLERANCE, _CHEAP_TOLERANCE = 1e-6, 1e-9
+_CHEAP_ROWS = 400_000
+_SMALL_DATA = 20_000
+# A Gram matrix loses twice the digits that a QR does. Small data can afford to be fussy.
+_LEAST_PIVOT, _SMALL_DATA_PIVOT = 1e-6, 0.05
+_PASSES_BEFORE_SUSPECTING_SEPARATION = 4
+
+
+class Search:
+    def __init__(self, encoder: Encoder, null_start: State, gatherer: Gatherer, theta: bool) -> None:
+        self.encoder = encoder
+        self.null = NullFit(null_start.coefficients[0], encoder.design.columns.has_constant)
+        self.passes = 0
+        self._null_start = null_start
+        self._gatherer = gatherer
+        self._theta = theta
+        self._layout = encoder.design.columns.layout
+        self._recession_tolerance = 1e-6
+
+    def run(self, start: State) -> Plan[Iterate]:
+        point = yield from self._begin(start)
+        cheap = self.census.stored_rows <= _CHEAP_ROWS
+        tolerance = _CHEAP_TOLERANCE if cheap else _TOLERANCE * self._gatherer.tolerance(self.census.rows)
+        try:
+            return (yield from minimise(point, self._advance, tolerance, exact=start.family.is_linear))
+        except NotConverged:
+            raise SteelyardError(
+                f"The fit did not converge in {MOST_EVALUATIONS} passes. Look for extreme values in the outcome "
+                "and predictors, or choose another family or link."
+            ) from None
+
+    def _evaluate(self, probe: Probe) -> Plan[Evaluation]:
+        self.passes += 1
+        if self._theta:
+            self.null.restart()
+        if self.null.deviance is None:
+            probe = replace(probe, null_intercept=self.null.intercept)
+        label = f"Fitting, pass {self.passes}"
+        evaluation = yield from summarise(self.encoder.view, lambda: Evaluation(probe), label)
+        if evaluation.null:
+            self.null.learn(evaluation.null.sums, probe.state.family)
+        return evaluation
+
+    def _probe(self, state: State) -> Probe:
+        return Probe(state, self._layout, theta=self._theta)
+
+    def _begin(self, start: State) -> Plan[Iterate]:
+        """The first pass, which also settles which columns get a coefficient."""
+        first = yield from self._evaluate(replace(self._probe(start), census=True))
+        assert first.census and first.null and first.gram
+        self.census = census = first.census
+        self._check_census(census)
+        if not self.encoder.roles.keys() & {"offset", "exposure"}:
+            self.null.restart(float(start.family.link.forward(np.float64(census.mean))))
+
+        if start is not self._null_start:
+            # The sample may have missed extreme rows. And rank cannot be judged where weights vanish.
+            lopsided = first.least_curvature < 1e-6 * first.gram.diagonal[0] / census.weight
+            worse = not (np.isfinite(objective(first)) and first.deviance <= first.null.sums[0])
+            if worse or (lopsided and (self._needs_rotation(first) or self._is_deficient(first))):
+                first = yield from self._evaluate(self._probe(self._null_start))
+        self._check_finite(first)
+        if self._needs_rotation(first):
+            first = yield from self._rotate(first.probe.state)
+        return self._settle_columns(first)
+
+    def _check_census(self, census: Census) -> None:
+        columns, outcome = self.encoder.design.columns, self.encoder.outcome.name
+        if not census.stored_rows:
+            raise no_usable_rows(census.dropped)
+        if not census.cells[0, 0] and census.cells[0, 1:].min() == 0:
+            raise SteelyardError(
+                f"The outcome {quoted(outcome)} is the same in every usable row, so there is nothing to fit."
+            )
+        self.coefficients = columns.coefficients(census.occupied)
+        if len(self.coefficients.names) > census.rows:
+            raise too_many_coefficients(len(self.coefficients.names), census.rows, columns.widths)
+
+    def _check_finite(self, evaluation: Evaluation) -> None:
+        if not np.isfinite(objective(evaluation)):
+            raise SteelyardError(
+                "The fit cannot start: some values are too large, or invalid for the link. Rescale any column "
+                "beyond 1e150; keep the intercept; and give an exposure as exposure=, since an offset is not logged."
+            )
+
+    def _is_deficient(self, evaluation: Evaluation) -> bool:
+        assert evaluation.gram
+        return independent_in_order(evaluation.gram, self.coefficients.columns).rank < len(self.coefficients.names)
+
+    def _needs_rotation(self, evaluation: Evaluation) -> bool:
+        assert evaluation.gram
+        design, gram = self.encoder.design, evaluation.gram
+        dense = np.arange(self._layout.width) < self._layout.dense
+        dense[0] = design.columns.has_constant
+        factors = Factorisation(gram, dense)
+        least = _SMALL_DATA_PIVOT if self.census.stored_rows <= _SMALL_DATA else _LEAST_PIVOT
+        shifts = design.shifts[: self._layout.dense]
+        only_rounding = (gram.diagonal[: len(shifts)] < 1e-24 * shifts**2 * gram.diagonal[0]).any()
+        return factors.rank < dense.sum() or factors.least_pivot < least or bool(only_rounding)
+
+    def _rotate(self, state: State) -> Plan[Evaluation]:
+        """Make the dense columns orthonormal with a streaming QR, and evaluate again."""
+        width = self._layout.dense
+        triangle = yield from summarise_as(
+            self.encoder.view,
+            lambda rows: (rows.x.dense, weighted(np.ones(len(rows)), rows.weights.all)),
+            lambda: Triangle(width),
+            "Telling similar columns apart",
+        )
+        design, carry = self.encoder.design.rotated_by(triangle.r)
+        self.encoder = replace(self.encoder, design=design)
+        coefficients = state.coefficients.copy()
+        coefficients[:width] = carry @ coefficients[:width]
+        evaluation = yield from self._evaluate(
+            replace(self._probe(replace(state, coefficients=coefficients)), census=True)
+        )
+        assert evaluation.census
+        self.census = evaluation.census
+        return evaluation
+
+    def _settle_columns(self, first: Evaluation) -> Iterate:
+        assert first.gram
+        design, state, census = self.encoder.design, first.probe.state, self.census
+        factors = independent_in_order(first.gram, self.coefficients.columns)
+        if not factors.rank:
+            raise SteelyardError("Every term is zero in every usable row, so there is nothing to fit.")
+        self.active = factors.active
+        self.basis = user_basis(design, self.active, census.occupied, factors.dependence)
+        self._reach: Floats = design.columns.indicators.astype(float)
+        self._reach[: self._layout.dense] = census.reach
+
+        # The start may use columns that have no coefficient: express the same fit without them.
+        stray = np.where(self.active, 0.0, state.coefficients)
+        coefficients = state.coefficients - stray + factors.solve(first.gram.times(stray))
+        boundary = state.boundary.extended(*census.pure_cells(design.columns.indicators))
+        first.probe = replace(first.probe, state=State(state.family, coefficients, boundary))
+        point = iterate_at(first, factors, self._reach)
+        # That step still counts the rows just set aside, so it cannot be the last.
+        return replace(point, change=max(point.change, 0.1)) if boundary else point
+
+    def _advance(self, point: Iterate, fraction: float, last: bool) -> Plan[Iterate]:
+        state = point.moved(fraction)
+        probe = replace(self._probe(state), gram=not state.family.is_linear, last=last)
+        if last:
+            probe = replace(probe, rider=self._gatherer.summary(Curvature(point.factors, self.basis)))
+        if (
+            self.passes >= _PASSES_BEFORE_SUSPECTING_SEPARATION
+            and point.change > 1e-4
+            and self.census.cells[0, 1:].any()
+        ):
+            probe = replace(probe, direction=point.step)
+        evaluation = yield from self._evaluate(probe)
+        if not objective(evaluation) <= point.value + point.slack and not state.family.is_linear:
+            return replace(point, value=objective(evaluation))
+
+        factors = Factorisation(evaluation.gram, self.active) if evaluation.gram else point.factors
+        trial = iterate_at(evaluation, factors, self._reach)
+        if state.family.is_linear:
+            # A refinement is always kept: its gain can be below the deviance's rounding error.
+            return replace(trial, value=point.value, conclusive=True)
+        if evaluation.recession and (threshold := evaluation.recession.threshold(self._recession_tolerance)):
+            return (yield from self._set_aside(trial, point.step / threshold))
+        if not last:
+            return trial
+        conclusive = self._gatherer.accepts(evaluation.rider, point.change)
+        if not point.evaluation.probe.last:
+            self._observed = point.factors
+        if factors.rank == self._observed.rank:
+            # The expected information is for the error bars; the observed one steps better.
+            trial = replace(iterate_at(evaluation, self._observed, self._reach), factors=factors)
+        return replace(trial, conclusive=conclusive)
+
+    def _set_aside(self, point: Iterate, direction: Floats) -> Plan[Iterate]:
+        """Separation leaves the other rows unable to fix that direction. An outlier looks alike, but does not."""
+        state = replace(point.state, boundary=point.state.boundary.extended(direction))
+        evaluation = yield from self._evaluate(self._probe(state))
+        assert evaluation.gram and point.evaluation.recession
+        factors = Factorisation(evaluation.gram, self.active)
+        if factors.rank < point.factors.rank:
+            return iterate_at(evaluation, factors, self._reach)
+        self._recession_tolerance = point.evaluation.recession.harm / 100
+        return point
+
+
+def no_usable_rows(dropped: dict[str, int]) -> SteelyardError:
+    causes = listed(f"{count:,} {cause}" for cause, count in dropped.items())
+    return SteelyardError(f"No usable rows: {causes or 'the data is empty, or where= leaves nothing'}.")
+
+
+def too_many_coefficients(count: int, rows: float, widths: dict[str, int]) -> SteelyardError:
+    widest = max(widths, key=lambda name: widths[name])
+    blame = f", {widths[widest]:,} of them for {quoted(widest)}" if widths[widest] > 2 else ""
+    return SteelyardError(
+        f"There are only {counted(rows, 'usable row')} for {count:,} coefficients{blame}. "
+        "Use fewer terms, or a penalised model such as the lasso."
+    )

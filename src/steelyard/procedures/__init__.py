@@ -1,0 +1,1 @@
+"""What is done to a model: error bars and tests."""

@@ -1,0 +1,1 @@
+"""Error bars for rows that depend on each other within clusters."""

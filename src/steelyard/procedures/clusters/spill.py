@@ -1,0 +1,98 @@
+"""Scores sorted into buckets by cluster, for when a table of all clusters would not fit in memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from steelyard.contracts.arrays import Floats, Indices
+from steelyard.contracts.workspace import Workspace
+from steelyard.design.weights import Weights, weighted
+from steelyard.kernels.matrix import Layout, Matrix
+from steelyard.models.contract import Scores
+
+_BUCKET_BYTES = 12 * 10**6
+_MOST_BUCKETS = 1024
+_LEADING = 3
+
+
+def bucket_count(rows: int, layout: Layout) -> int:
+    size = 8 * rows * (_LEADING + layout.dense + len(layout.slots))
+    return min(max(size // _BUCKET_BYTES, 4), _MOST_BUCKETS)
+
+
+@dataclass(frozen=True, eq=False)
+class _Run:
+    """One block: bucket after bucket, each as a (fields, rows) array."""
+
+    store: Floats | Path
+    fields: int
+    starts: Indices
+
+    def bucket(self, number: int) -> Floats:
+        start, stop = self.starts[number : number + 2] * self.fields
+        if isinstance(self.store, Path):
+            return np.fromfile(self.store, count=stop - start, offset=8 * start).reshape(self.fields, -1)
+        return self.store[start:stop].reshape(self.fields, -1)
+
+
+class Spill:
+    def __init__(self, layout: Layout, buckets: int, workspace: Workspace) -> None:
+        self._layout, self.buckets, self._workspace = layout, buckets, workspace
+        self._runs: list[_Run] = []
+
+    def update(self, scores: Scores) -> None:
+        assert scores.clusters is not None
+        x, counts = scores.x, scores.weights.frequency
+        buckets = ((scores.clusters >> np.uint64(20)) % np.uint64(self.buckets)).astype(np.uint16)
+        order = np.argsort(buckets, kind="stable")
+        starts = np.concatenate([[0], np.cumsum(np.bincount(buckets, minlength=self.buckets))])
+        leading = [
+            scores.clusters.view(np.float64),
+            weighted(scores.score, counts),
+            weighted(scores.information, counts),
+        ]
+        lines = [*leading, *x.dense, *x.codes, *x.values]
+        fields = len(lines)
+        # Where each sorted row's first field goes, and how far apart its fields lie.
+        sizes = np.repeat(np.diff(starts), np.diff(starts))
+        places = np.arange(len(x)) + np.repeat(starts[:-1], np.diff(starts)) * (fields - 1)
+        flat = np.empty(fields * len(x))
+        for line in lines:
+            flat[places] = line.take(order)
+            places += sizes
+        if self._workspace.reserve(flat.nbytes):
+            self._runs.append(_Run(flat, fields, starts))
+            return
+        with self._workspace.scratch_file() as path:
+            path.write_bytes(flat.data)
+        self._runs.append(_Run(path, fields, starts))
+
+    def merge(self, other: Self) -> None:
+        self._runs += other._runs
+
+    def read(self, bucket: int) -> Iterator[Scores]:
+        """A bucket's rows, in blocks of bounded size even if one cluster is huge."""
+        waiting, held = [], 0
+        for run in self._runs:
+            waiting.append(run.bucket(bucket))
+            held += waiting[-1].nbytes
+            if held > 2 * _BUCKET_BYTES or run is self._runs[-1]:
+                yield self._scores(np.concatenate(waiting, axis=1))
+                waiting, held = [], 0
+
+    def _scores(self, lines: Floats) -> Scores:
+        ends = np.cumsum([_LEADING, self._layout.dense, len(self._layout.slots)])
+        (keys, score, information), dense, codes, values = np.split(lines, ends)
+        x = Matrix(self._layout, dense, codes.astype(np.uint32), values)
+        return Scores(x, score, information, Weights(), keys.view(np.uint64))
+
+    def discard(self) -> None:
+        for run in self._runs:
+            if isinstance(run.store, Path):
+                run.store.unlink()
+            else:
+                self._workspace.release(run.store.nbytes)
+        self._runs = []

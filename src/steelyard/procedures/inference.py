@@ -1,0 +1,69 @@
+"""The kinds of error bar, and the simple ones among them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Self
+
+from steelyard.contracts.plan import Plan, Summary
+from steelyard.contracts.source import Table
+from steelyard.design.rows import Roles
+from steelyard.design.weights import weighted
+from steelyard.kernels.matrix import Layout
+from steelyard.models.contract import Curvature, Scores, Solution
+from steelyard.procedures.uncertainty import Uncertainty, plain, sandwich
+from steelyard.summaries.gram import Gram
+
+
+class Inference:
+    """No error bars. Subclasses override the steps that they need; see `Gatherer` for the first four."""
+
+    def survey(self, table: Table, roles: Roles) -> Plan[None]:
+        yield from ()
+
+    def tolerance(self, rows: float) -> float:
+        return 1.0
+
+    def summary(self, curvature: Curvature) -> Callable[[], Summary[Scores]] | None:
+        return None
+
+    def accepts(self, gathered: Any, drift: float) -> bool:
+        return True
+
+    def finish(self, solution: Solution) -> Plan[Uncertainty | None]:
+        yield from ()
+        return self._conclude(solution)
+
+    def _conclude(self, solution: Solution) -> Uncertainty | None:
+        return None
+
+
+class Classical(Inference):
+    def _conclude(self, solution: Solution) -> Uncertainty:
+        dispersion = 1.0 if solution.dispersion is None else solution.dispersion
+        return plain(solution, "classical errors", dispersion * solution.curvature.factors.inverse)
+
+
+class Meat:
+    """The sum of the outer products of the rows' scores."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.gram = Gram(layout)
+
+    def update(self, scores: Scores) -> None:
+        self.gram.update((scores.x, weighted(scores.score**2, scores.weights.frequency)))
+
+    def merge(self, other: Self) -> None:
+        self.gram.merge(other.gram)
+
+
+class Robust(Inference):
+    def summary(self, curvature: Curvature) -> Callable[[], Summary[Scores]]:
+        return partial(Meat, curvature.factors.gram.layout)
+
+    def _conclude(self, solution: Solution) -> Uncertainty:
+        return hc1(solution, solution.gathered)
+
+
+def hc1(solution: Solution, meat: Meat) -> Uncertainty:
+    scale = solution.rows / max(solution.rows - solution.rank, 1)
+    return plain(solution, "robust errors (HC1)", sandwich(solution.curvature.factors, meat.gram, scale))

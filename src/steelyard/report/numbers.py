@@ -1,0 +1,26 @@
+"""Numbers rounded to the digits that mean something."""
+
+import math
+
+
+def significant(value: float | None, digits: int = 4) -> str:
+    if value is None:
+        return ""
+    if 10**digits <= abs(value) < 1e12:
+        return f"{value:,.0f}"
+    return f"{value:,.{digits}g}"
+
+
+def to_match(value: float | None, error: float | None) -> str:
+    """To the third digit of its standard error."""
+    if value is None or not error or not math.isfinite(value + error):
+        return significant(value)
+    decimals = 2 - math.floor(math.log10(error))
+    size = max(abs(value), error)
+    if decimals > 9 or size >= 1e12:
+        return f"{value:.{min(max(math.floor(math.log10(size)) + decimals, 2), 14)}e}"
+    return f"{value:,.{max(decimals, 0)}f}"
+
+
+def p_value(value: float | None) -> str:
+    return "" if value is None else "<0.001" if value < 0.001 else f"{value:.3f}"

@@ -1,0 +1,1 @@
+"""What the verbs return. A result holds no training rows."""

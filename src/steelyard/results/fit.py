@@ -1,0 +1,245 @@
+"""The result of `sy.fit`."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+from scipy import sparse
+
+from steelyard.contracts.arrays import Floats
+from steelyard.contracts.errors import SteelyardError, listed, require_choice
+from steelyard.design.columns import Coefficients
+from steelyard.models.contract import Forecast, Predictor
+from steelyard.procedures.hypotheses import parse_hypothesis, wald
+from steelyard.procedures.uncertainty import Uncertainty
+from steelyard.report import numbers
+from steelyard.report.printout import Printout, estimate_rows
+from steelyard.results.predicting import Predictions
+from steelyard.results.tables import check_confidence, estimate_table, exponentiated
+from steelyard.results.test import Test
+
+_ROWS_IN_REPR = 60
+_SHOWN = {"r_squared": "R-squared", "deviance": "deviance", "aic": "AIC", "bic": "BIC"}
+_Path = str | os.PathLike[str]
+
+
+@dataclass(frozen=True)
+class Account:
+    """What was fitted, and to which rows."""
+
+    title: str
+    options: dict[str, str]
+    rows_read: int
+    rows_used: int
+    dropped: dict[str, int]
+    statistics: dict[str, float | None]
+    notes: list[str]
+    confidence: float
+
+
+def _statistic(name: str, doc: str) -> property:
+    return property(lambda fit: fit.statistics.get(name), doc=doc)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """A fitted model: its coefficients and their uncertainty, but none of its rows."""
+
+    _account: Account
+    _predictor: Predictor
+    _coefficients: Coefficients
+    _working: Floats
+    _basis: sparse.csr_array
+    _inestimable: Mapping[int, str]
+    _uncertainty: Uncertainty | None
+    _inputs: Sequence[Path] = ()
+
+    deviance = _statistic("deviance", "For least squares, the residual sum of squares.")
+    null_deviance = _statistic("null_deviance", "Of the model with a constant and the offset only.")
+    r_squared = _statistic("r_squared", "The share of the null deviance that is explained.")
+    log_likelihood = _statistic("log_likelihood", "None for Tweedie, and with sampling weights.")
+    aic = _statistic("aic", "As R's: an estimated dispersion counts as a parameter.")
+    bic = _statistic("bic", "As R's.")
+    dispersion = _statistic("dispersion", "Pearson's, or one where the family fixes it.")
+    df_resid = _statistic("df_resid", "Rows less coefficients.")
+
+    @property
+    def statistics(self) -> dict[str, float | None]:
+        return dict(self._account.statistics)
+
+    @property
+    def rows_used(self) -> int:
+        return self._account.rows_used
+
+    @property
+    def rows_dropped(self) -> dict[str, int]:
+        """By cause."""
+        return dict(self._account.dropped)
+
+    @property
+    def references(self) -> dict[str, str]:
+        """Each factor's reference level."""
+        return dict(self._coefficients.references)
+
+    @property
+    def inference(self) -> str:
+        """The kind of error, in words."""
+        return self._uncertainty.method if self._uncertainty else "no error bars"
+
+    @property
+    def notes(self) -> list[str]:
+        dropped = [f"{count:,} rows {cause}" for cause, count in self._account.dropped.items()]
+        return dropped + self._cautions()
+
+    def _cautions(self) -> list[str]:
+        by_reason: dict[str, list[str]] = {}
+        for name, note in zip(self._coefficients.names, self._term_notes, strict=True):
+            if note:
+                by_reason.setdefault(note, []).append(name)
+        return [f"{listed(names)}: {reason}" for reason, names in by_reason.items()] + self._account.notes
+
+    @cached_property
+    def _withheld(self) -> dict[int, str]:
+        return {**(self._uncertainty.withheld if self._uncertainty else {}), **self._inestimable}
+
+    @cached_property
+    def _term_notes(self) -> list[str | None]:
+        return [self._withheld.get(column) for column in self._coefficients.columns.tolist()]
+
+    @cached_property
+    def _estimates(self) -> Floats:
+        estimates = self._basis @ self._working
+        estimates[list(self._inestimable)] = np.nan
+        return estimates
+
+    @cached_property
+    def _errors(self) -> Floats:
+        errors = self._uncertainty.standard_errors(self._basis) if self._uncertainty else self._working * np.nan
+        errors[list(self._withheld)] = np.nan
+        return errors
+
+    def table(self, exp: bool = False, *, confidence: float | None = None) -> pl.DataFrame:
+        """One row a coefficient, with null for what is withheld. `exp` gives odds or rate ratios."""
+        columns = self._coefficients.columns
+        df = self._uncertainty.df[columns] if self._uncertainty else np.ones(len(columns))
+        estimates, errors = self._estimates[columns], self._errors[columns]
+        table = estimate_table(
+            self._coefficients.names, estimates, errors, df, self._term_notes, self._level(confidence)
+        )
+        return exponentiated(table) if exp else table
+
+    def _level(self, confidence: float | None) -> float:
+        return self._account.confidence if confidence is None else check_confidence(confidence)
+
+    def _needs_errors(self, purpose: str) -> Uncertainty:
+        if self._uncertainty is None:
+            raise SteelyardError(f"{purpose} needs error bars, but this fit was made with inference='none'.")
+        return self._uncertainty
+
+    def test(self, hypothesis: str | Sequence[str]) -> Test:
+        """Test a whole term (`"area"`), or linear equations (`"x1 = x2, x3 = 0"`), or a list of them at once."""
+        uncertainty = self._needs_errors("A test")
+        texts = [hypothesis] if isinstance(hypothesis, str) else hypothesis
+        if not isinstance(texts, Sequence) or not texts or not all(isinstance(text, str) for text in texts):
+            raise SteelyardError("test() takes a term such as 'area', or an equation such as 'x1 = x2'.")
+        parsed = parse_hypothesis(texts, self._coefficients, len(self._working))
+        gaps = parsed.matrix @ self._estimates - parsed.targets
+        testable = np.flatnonzero(np.isfinite(parsed.matrix @ self._errors))
+        notes = []
+        if len(testable) < len(gaps):
+            notes.append(
+                f"{len(gaps) - len(testable):,} of {len(gaps):,} restrictions are left out: their errors are withheld"
+            )
+        result = None
+        if len(testable):
+            with np.errstate(all="ignore"):
+                result = wald(parsed.matrix[testable], gaps[testable], self._basis, self._errors, uncertainty)
+            if result is None:
+                notes.append(
+                    "withheld: the restrictions repeat each other, or are too many for the clusters or rows behind them"
+                )
+        single = [gaps[0], result.std_error if result else np.nan] if len(gaps) == 1 else [np.nan, np.nan]
+        estimate, error, df = np.array([*single, result.denominator_df if result else 1.0])[:, None]
+        label = ", ".join(texts)
+        table = estimate_table([label], estimate, error, df, ["; ".join(notes) or None], self._account.confidence)
+        return Test(label, self.inference, self.rows_used, notes, table, result)
+
+    def predict(
+        self,
+        data: Any,
+        *,
+        output: _Path | None = None,
+        interval: str | None = None,
+        confidence: float | None = None,
+        unseen: str = "error",
+        keep: str | Sequence[str] = (),
+        memory_limit: str | int | None = None,
+    ) -> pl.DataFrame | Path:
+        """One row for each row of `data`, in order, on the scale of the outcome. Null where an input is missing.
+
+        Args:
+            output: Stream to this file and return its path, instead of returning a frame.
+            interval: "mean" for the expected outcome, or "prediction" for one new outcome.
+            unseen: For a level that the fit never saw, "error" or "null".
+            keep: Columns of `data`, such as ids, to copy into the result.
+        """
+        predictions = self._predictions(interval, confidence, unseen, keep, memory_limit)
+        return predictions.collect(data) if output is None else predictions.write(data, output, self._inputs)
+
+    def _predictions(
+        self,
+        interval: str | None,
+        confidence: float | None,
+        unseen: str,
+        keep: str | Sequence[str],
+        memory_limit: str | int | None,
+    ) -> Predictions:
+        require_choice("unseen", unseen, ("error", "null"))
+        if interval is not None:
+            require_choice("interval", interval, ("mean", "prediction"))
+            self._needs_errors("An interval")
+        forecast = Forecast(interval, self._level(confidence), unseen)
+        kept = [keep] if isinstance(keep, str) else list(keep)
+        return Predictions(self._predictor, self._uncertainty, forecast, kept, memory_limit)
+
+    def save(self, path: _Path) -> None:
+        """Write one file that `sy.load` reads back. It holds no rows and no code."""
+        from steelyard.results.saving import save
+
+        save(self, path)
+
+    def summary(self, exp: bool = False) -> str:
+        """The printout, with every coefficient."""
+        return self._printout(exp).text()
+
+    def _printout(self, exp: bool = False) -> Printout:
+        account = self._account
+        dropped = listed((f"{count:,} {cause}" for cause, count in account.dropped.items()), 5)
+        heading = [
+            account.title,
+            f"{account.rows_used:,} of {account.rows_read:,} rows" + f"; {dropped}" * bool(dropped),
+        ]
+        if account.options:
+            heading.append("; ".join(f"{role.replace('_', ' ')}: {text}" for role, text in account.options.items()))
+        heading.append(
+            f"{account.confidence * 100:g}% intervals from {self.inference}" if self._uncertainty else "No error bars"
+        )
+        known = {label: value for name, label in _SHOWN.items() if (value := account.statistics.get(name)) is not None}
+        footing = ["; ".join(f"{label} {numbers.significant(value)}" for label, value in known.items())]
+        if self.references:
+            footing.append(
+                f"Reference levels: {', '.join(f'{name} = {level}' for name, level in self.references.items())}"
+            )
+        rows = estimate_rows(self.table(exp), "exp(estimate)" if exp else "estimate")
+        return Printout(heading, rows, footing, self._cautions())
+
+    def __repr__(self) -> str:
+        return self._printout().shortened(_ROWS_IN_REPR).text()
+
+    def _repr_html_(self) -> str:
+        return self._printout().shortened(_ROWS_IN_REPR).html()

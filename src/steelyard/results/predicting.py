@@ -1,0 +1,62 @@
+"""Streaming new rows through a fitted model, into a frame or a file."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from steelyard.contracts.errors import SteelyardError, quoted
+from steelyard.contracts.plan import View
+from steelyard.design.syntax import missing_column
+from steelyard.engine.driver import driving
+from steelyard.models.contract import Forecast, Predictor, Spread
+from steelyard.sources.opening import as_source
+from steelyard.sources.writing import check_output, write_frames
+
+
+@dataclass(frozen=True)
+class Predictions:
+    predictor: Predictor
+    spread: Spread | None
+    forecast: Forecast
+    keep: Sequence[str]
+    memory_limit: str | int | None
+
+    def collect(self, data: Any) -> pl.DataFrame:
+        with self.frames(data) as frames:
+            return pl.concat(frames)
+
+    def write(self, data: Any, output: str | os.PathLike[str], protected: Sequence[Path]) -> Path:
+        source = as_source(data)
+        inputs = [*source.paths, *protected]
+        check_output(output, inputs)
+        with self.frames(source) as frames:
+            write_frames(frames, output, inputs)
+        return Path(output)
+
+    @contextmanager
+    def frames(self, data: Any) -> Iterator[Iterator[pl.DataFrame]]:
+        """The first frame is empty, and gives the columns."""
+        source = as_source(data)
+        keep = list(dict.fromkeys(self.keep))
+        available = dict.fromkeys(source.columns)
+        needed = list(dict.fromkeys([*keep, *self.predictor.inputs(self.forecast)])) or list(available)[:1]
+        for name in needed:
+            if name not in available:
+                raise missing_column(name, available, source.label)
+        if clash := [name for name in keep if name in ("prediction", "lower", "upper")]:
+            raise SteelyardError(f"Cannot keep {quoted(clash[0])}: the result has a column of that name.")
+        with driving(self.memory_limit) as driver:
+            table = source.open(needed, driver.workspace)
+            apply = self.predictor.prepare(table.schema, self.forecast, self.spread)
+
+            def prepare(frame: pl.DataFrame) -> pl.DataFrame:
+                return pl.DataFrame([*map(frame.get_column, keep), *apply(frame).get_columns()])
+
+            empty = prepare(pl.DataFrame(schema=dict(table.schema)))
+            yield chain([empty], driver.stream(View(table, tuple(needed), prepare), "Predicting"))

@@ -1,0 +1,1 @@
+"""Numerical searches and factorisations. They never see rows."""

@@ -1,0 +1,60 @@
+"""Damped Newton steps, spending as few evaluations as it can, since each is a pass over the data."""
+
+from collections.abc import Callable
+from math import isfinite
+from typing import Protocol, TypeVar
+
+from steelyard.contracts.plan import Plan
+
+MOST_EVALUATIONS = 200
+# Steps this small that have stopped shrinking are rounding error.
+_ROUNDING = 1e-6
+
+
+class Point(Protocol):
+    @property
+    def value(self) -> float:
+        """The objective; not finite where the model is invalid."""
+
+    @property
+    def slack(self) -> float:
+        """How much of `value` may be rounding error."""
+
+    @property
+    def change(self) -> float:
+        """The size of the Newton step from here, free of units."""
+
+    @property
+    def conclusive(self) -> bool:
+        """Whether everything that the final answer needs was gathered here."""
+
+
+P = TypeVar("P", bound=Point)
+
+
+class NotConverged(Exception):
+    pass
+
+
+def minimise(point: P, advance: Callable[[P, float, bool], Plan[P]], tolerance: float, exact: bool = False) -> Plan[P]:
+    """`advance(point, fraction, last)` evaluates that fraction of the point's step.
+
+    `last` says that the result is expected to be the answer, so that the same pass can gather what
+    the answer needs. With `exact`, the objective is quadratic and one step is expected to do.
+    """
+    fraction, stalled = 1.0, False
+    # Near the minimum each step is about `rate` times the square of the last.
+    rate = 0.0 if exact else 0.25
+    for _ in range(MOST_EVALUATIONS):
+        if point.conclusive and (point.change <= tolerance or stalled):
+            return point
+        last = fraction == 1 and (rate * point.change**2 <= tolerance or point.change <= _ROUNDING)
+        trial = yield from advance(point, fraction, last)
+        if trial.value <= point.value + point.slack:
+            stalled = _ROUNDING >= trial.change > 0.3 * point.change
+            if fraction == 1 and point.change > _ROUNDING and not exact:
+                rate = min(max(trial.change / point.change**2, 0.02), 10.0)
+            point, fraction = trial, 1.0
+        else:
+            fraction /= 2 if isfinite(trial.value) and trial.value < 10 * abs(point.value) else 8
+    raise NotConverged

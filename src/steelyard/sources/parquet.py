@@ -1,0 +1,118 @@
+"""Parquet, streamed page by page, so that the size of a row group does not matter."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import polars as pl
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from steelyard.contracts.source import Schema
+from steelyard.sources.files import File
+from steelyard.sources.table import Piece, frame_rows, part_target
+
+_READ_BUFFER = 1 << 16
+# Below this many stored bytes a value, text must be dictionary-coded, and is fastest read as codes.
+_CODED_BYTES = 4
+
+
+class ParquetReader:
+    def __init__(self, file: File) -> None:
+        self.file = file
+        with file.reading(), pq.ParquetFile(file.path) as opened:
+            self._footer = opened.metadata
+            self._schema = opened.schema_arrow
+        self.columns: list[str] = self._schema.names
+
+    def open(self, columns: Sequence[str]) -> tuple[Schema, list[Piece]]:
+        footer = self._footer
+        wanted = set(columns)
+        # With none of the columns, one is still needed to count the rows.
+        fields = [field for field in self._schema if field.name in wanted] or list(self._schema)[:1]
+        groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
+        leaves = {footer.schema.column(index).path: index for index in range(footer.num_columns)}
+        with self.file.reading():
+            schema = dict(_polars_schema(tuple((field.name, field.type) for field in fields)))
+        coded = []
+        for name in schema.keys() & leaves.keys():
+            chunks = (group.column(leaves[name]) for group in groups)
+            # Writers give a column of nothing but nulls whatever type they like.
+            if all(map(_all_null, chunks)):
+                schema[name] = pl.Null()
+            elif schema[name] == pl.String:
+                size = sum(group.column(leaves[name]).total_uncompressed_size for group in groups)
+                coded += [name] * (size < _CODED_BYTES * footer.num_rows)
+        runs = _runs([group.num_rows for group in groups], part_target(footer.num_rows))
+        # Thousands of small files would otherwise hold thousands of footers.
+        shared = footer if len(runs) > 1 else None
+        return schema, [_RowGroups(self.file, shared, run, rows, tuple(schema), coded) for run, rows in runs]
+
+
+@lru_cache(maxsize=32)
+def _polars_schema(fields: tuple[tuple[str, Any], ...]) -> Schema:
+    return pl.Schema(pa.schema(fields))
+
+
+def _all_null(chunk: Any) -> bool:
+    statistics = chunk.statistics
+    return not chunk.num_values or (statistics is not None and statistics.null_count == chunk.num_values)
+
+
+def _runs(sizes: list[int], target: int) -> list[tuple[range, int]]:
+    """Consecutive row groups that together hold about `target` rows."""
+    runs, first, rows = [], 0, 0
+    for index, size in enumerate(sizes):
+        rows += size
+        if index + 1 == len(sizes) or rows + sizes[index + 1] > target:
+            runs.append((range(first, index + 1), rows))
+            first, rows = index + 1, 0
+    return runs
+
+
+@dataclass(frozen=True)
+class _RowGroups:
+    file: File
+    footer: Any
+    groups: range
+    rows: int
+    columns: tuple[str, ...]
+    coded: list[str]
+
+    @property
+    def label(self) -> str:
+        return self.file.label
+
+    def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
+        stored = set(self.columns)
+        names = [name for name in columns if name in stored] or self.columns[:1]
+        with (
+            self.file.reading(),
+            pq.ParquetFile(
+                self.file.path,
+                metadata=self.footer,
+                read_dictionary=self.coded,
+                pre_buffer=False,
+                buffer_size=_READ_BUFFER,
+                page_checksum_verification=True,
+            ) as opened,
+        ):
+            rows = 0
+            for batch in opened.iter_batches(frame_rows(len(columns)), self.groups, names, use_threads=threads):
+                rows += batch.num_rows
+                yield _to_frame(batch)
+            if rows != self.rows:
+                raise OSError(f"its footer promises {self.rows:,} rows where {rows:,} were found")
+
+
+def _to_frame(batch: Any) -> pl.DataFrame:
+    """Decode dictionaries ourselves: Polars would enter every value in a process-wide registry."""
+    coded = [field.name for field in batch.schema if pa.types.is_dictionary(field.type)]
+    if not coded:
+        return pl.DataFrame(batch)
+    found = {series.name: series for series in pl.DataFrame(batch.drop_columns(coded)).get_columns()}
+    for name in coded:
+        values = batch.column(name)
+        found[name] = pl.Series(name, values.dictionary).gather(pl.Series(values.indices))
+    return pl.DataFrame([found[name] for name in batch.schema.names])

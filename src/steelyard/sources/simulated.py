@@ -1,0 +1,117 @@
+"""Synthetic regression data of any size. Any part can be made alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from steelyard.contracts.arrays import Floats
+from steelyard.contracts.source import Source, Table
+from steelyard.contracts.workspace import Workspace
+from steelyard.sources.table import PieceTable, frame_rows
+
+_Draw = Callable[[np.random.Generator, Floats], np.ndarray]
+OUTCOMES: dict[str, tuple[pl.DataType, _Draw]] = {
+    "linear": (pl.Float64(), lambda rng, eta: rng.normal(eta)),
+    "logistic": (pl.Int64(), lambda rng, eta: (rng.logistic(eta) > 0).astype(np.int64)),
+    "poisson": (pl.Int64(), lambda rng, eta: rng.poisson(np.exp(eta))),
+    "gamma": (pl.Float64(), lambda rng, eta: rng.gamma(2.0, np.exp(eta) / 2)),
+}
+_INTERCEPT = -0.5
+_LEVEL_SPREAD = 0.3
+_MOST_PIECES = 10_000
+
+
+@dataclass(frozen=True)
+class Simulation(Source):
+    kind: str
+    rows: int
+    width: int
+    factors: tuple[int, ...]
+    correlation: float
+    clusters: int | None
+    seed: int
+
+    @property
+    def label(self) -> str:
+        return "the simulated data"
+
+    @cached_property
+    def schema(self) -> dict[str, pl.DataType]:
+        schema = {"y": OUTCOMES[self.kind][0]}
+        schema |= {f"x{j + 1}": pl.Float64() for j in range(self.width)}
+        schema |= {f"f{k + 1}": pl.String() for k in range(len(self.factors))}
+        return schema | ({"cluster": pl.Int64()} if self.clusters else {})
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return list(self.schema)
+
+    @cached_property
+    def _slopes(self) -> Floats:
+        """Random signs and sizes, scaled so that together the columns have variance one half."""
+        slopes = self._generator(0).uniform(-1, 1, self.width)
+        variance = (1 - self.correlation) * slopes @ slopes + self.correlation * slopes.sum() ** 2
+        return slopes / np.sqrt(2 * variance) if self.width else slopes
+
+    @cached_property
+    def _levels(self) -> list[tuple[pl.Series, Floats]]:
+        """Each factor's labels and effects. The first level, the reference, has none."""
+        levels = []
+        for index, count in enumerate(self.factors):
+            labels = pl.Series([f"L{level + 1:0{len(str(count))}}" for level in range(count)])
+            effects = self._generator(1, index).normal(0, _LEVEL_SPREAD, count)
+            effects[0] = 0.0
+            levels.append((labels, effects))
+        return levels
+
+    @property
+    def coefficients(self) -> dict[str, float]:
+        truth = {"Intercept": _INTERCEPT} | {f"x{j + 1}": float(b) for j, b in enumerate(self._slopes)}
+        for index, (labels, effects) in enumerate(self._levels):
+            names = (f"f{index + 1}[T.{label}]" for label in labels[1:])
+            truth.update(zip(names, effects[1:].tolist(), strict=True))
+        return truth
+
+    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+        batch = frame_rows(len(self.schema))
+        step = batch * -(-self.rows // (batch * _MOST_PIECES))
+        pieces = [_Stretch(self, start, min(step, self.rows - start)) for start in range(0, self.rows, step)]
+        return PieceTable({name: self.schema[name] for name in columns}, pieces)
+
+    def _generator(self, *stream: int) -> np.random.Generator:
+        return np.random.Generator(np.random.SFC64(np.random.SeedSequence(self.seed, spawn_key=stream)))
+
+    def make(self, start: int, rows: int, columns: Sequence[str]) -> pl.DataFrame:
+        """The batch that begins at `start`. Labels are drawn first, as they are often wanted alone."""
+        rng = self._generator(2, start)
+        made = {}
+        eta = np.full(rows, _INTERCEPT)
+        for index, (labels, effects) in enumerate(self._levels):
+            codes = rng.integers(0, len(labels), rows)
+            made[f"f{index + 1}"] = labels.gather(codes)
+            eta += effects[codes]
+        if self.clusters:
+            made["cluster"] = pl.Series(rng.integers(0, self.clusters, rows))
+        if not made.keys() >= set(columns):
+            x = rng.standard_normal((self.width, rows))
+            x *= np.sqrt(1 - self.correlation)
+            x += np.sqrt(self.correlation) * rng.standard_normal(rows)
+            made.update({f"x{j + 1}": pl.Series(values) for j, values in enumerate(x)})
+            made["y"] = pl.Series(OUTCOMES[self.kind][1](rng, eta + self._slopes @ x))
+        return pl.DataFrame({name: made[name] for name in columns})
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    simulation: Simulation
+    start: int
+    rows: int
+    label = "the simulated data"
+
+    def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
+        batch = frame_rows(len(self.simulation.schema))
+        for offset in range(0, self.rows, batch):
+            yield self.simulation.make(self.start + offset, min(batch, self.rows - offset), columns)

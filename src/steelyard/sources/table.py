@@ -1,0 +1,114 @@
+"""The one Table: pieces of any origin, grouped into parts and brought to a common schema."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import accumulate
+from typing import Protocol
+
+import polars as pl
+
+from steelyard.contracts.source import POSITION, Condition, Schema
+from steelyard.sources.schema import conform
+
+_FRAME_BYTES = 12 * 10**6
+# Not a power of two: columns that far apart would all compete for the same cache lines.
+MOST_FRAME_ROWS = 60_000
+
+
+def frame_rows(columns: int) -> int:
+    """Rows to handle at a time, so that a frame stays in the processor's cache."""
+    return max(2_000, min(MOST_FRAME_ROWS, _FRAME_BYTES // (8 * max(columns, 1))))
+
+
+def part_target(total_rows: int) -> int:
+    """Rows in a part: enough parts to share out, but few enough that merging costs little."""
+    return max(MOST_FRAME_ROWS, min(1_000_000, total_rows // 32))
+
+
+class Piece(Protocol):
+    """Rows that are stored together, such as a row group or a slice of a frame."""
+
+    @property
+    def rows(self) -> int: ...
+
+    @property
+    def label(self) -> str: ...
+
+    def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
+        """Whichever of the columns it has, in the types that it stores."""
+
+
+@dataclass(frozen=True, eq=False)
+class PieceTable:
+    schema: Schema
+    pieces: Sequence[Piece]
+    conditions: tuple[Condition, ...] = ()
+    condition_columns: tuple[str, ...] = ()
+
+    @cached_property
+    def _parts(self) -> list[list[Piece]]:
+        target = part_target(sum(piece.rows for piece in self.pieces))
+        parts: list[list[Piece]] = []
+        rows = target
+        for piece in self.pieces:
+            if rows + piece.rows > target and piece.rows:
+                parts.append([])
+                rows = 0
+            if piece.rows:
+                parts[-1].append(piece)
+                rows += piece.rows
+        return parts
+
+    @cached_property
+    def part_rows(self) -> Sequence[int]:
+        return [sum(piece.rows for piece in part) for part in self._parts]
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate(self.part_rows, initial=0))
+
+    def where(self, condition: Condition, columns: Sequence[str]) -> "PieceTable":
+        return replace(
+            self, conditions=(*self.conditions, condition), condition_columns=(*self.condition_columns, *columns)
+        )
+
+    def read(self, part: int, columns: Sequence[str], *, threads: bool = False) -> Iterator[pl.DataFrame]:
+        stored = [name for name in dict.fromkeys([*columns, *self.condition_columns]) if name != POSITION]
+        # A frame without columns has no height.
+        stored = stored or list(self.schema)[:1]
+        wanted = {name: self.schema[name] for name in stored}
+        frames = (
+            conform(frame, wanted, piece.label) for piece in self._parts[part] for frame in piece.read(stored, threads)
+        )
+        start = self._starts[part]
+        for frame in _even_out(frames, frame_rows(len(stored))):
+            stop = start + frame.height
+            if POSITION in columns:
+                frame = frame.hstack([pl.int_range(start, stop, eager=True).alias(POSITION)])
+            start = stop
+            for condition in self.conditions:
+                frame = frame.filter(condition(frame))
+            yield frame
+
+
+def _even_out(frames: Iterable[pl.DataFrame], rows: int) -> Iterator[pl.DataFrame]:
+    """Join small frames and cut large ones, so that none has more than `rows` rows."""
+    waiting: list[pl.DataFrame] = []
+    held = 0
+    for frame in frames:
+        for piece in frame.iter_slices(rows) if frame.height > rows else [frame]:
+            if waiting and held + piece.height > rows:
+                yield _join(waiting)
+                waiting, held = [], 0
+            waiting.append(piece)
+            held += piece.height
+            if 2 * held > rows:
+                yield _join(waiting)
+                waiting, held = [], 0
+    if waiting:
+        yield _join(waiting)
+
+
+def _join(frames: list[pl.DataFrame]) -> pl.DataFrame:
+    return frames[0] if len(frames) == 1 else pl.concat(frames)

@@ -1,0 +1,1 @@
+"""Statistics that can be gathered in pieces and merged."""

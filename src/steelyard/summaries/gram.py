@@ -1,0 +1,69 @@
+"""X'WX, stored in the shape that factors give it."""
+
+from typing import Self
+
+import numpy as np
+
+from steelyard.contracts.arrays import Floats
+from steelyard.kernels.matrix import Layout, Matrix
+
+_SMALL = 250_000
+
+
+class Gram:
+    """A symmetric matrix with a dense corner, a dense border, and beyond those only a diagonal.
+
+    The largest factor takes the diagonal, so its levels cost memory in proportion to their number,
+    not its square.
+    """
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self.lower = np.zeros((layout.width, layout.corner))
+        self.diagonal = np.zeros(layout.width)
+
+    def update(self, block: tuple[Matrix, Floats]) -> None:
+        x, weights = block
+        # Short running sums round less, which keeps an exact dependence distinct from a near one.
+        target = Gram(self.layout) if self.lower.size <= _SMALL else self
+        x.add_gram(weights, target.lower, target.diagonal)
+        if target is not self:
+            self.merge(target)
+
+    def merge(self, other: Self) -> None:
+        self.lower += other.lower
+        self.diagonal += other.diagonal
+
+    def plus(self, other: "Gram", scale: float = 1.0) -> "Gram":
+        total = Gram(self.layout)
+        total.lower = self.lower + scale * other.lower
+        total.diagonal = self.diagonal + scale * other.diagonal
+        return total
+
+    def is_finite(self) -> bool:
+        return bool(np.isfinite(self.diagonal.sum()))
+
+    @property
+    def border(self) -> Floats:
+        return self.lower[self.layout.corner :]
+
+    def corner(self) -> Floats:
+        size = self.layout.corner
+        square = np.tril(self.lower[:size], -1)
+        square += square.T
+        np.fill_diagonal(square, self.diagonal[:size])
+        return square
+
+    def dense(self) -> Floats:
+        size = self.layout.corner
+        square = np.diag(self.diagonal)
+        square[:size, :size], square[size:, :size], square[:size, size:] = (self.corner(), self.border, self.border.T)
+        return square
+
+    def times(self, other: Floats) -> Floats:
+        """The product with a vector or a matrix."""
+        size = self.layout.corner
+        product = (other.T * self.diagonal).T
+        product[:size] = self.corner() @ other[:size] + self.border.T @ other[size:]
+        product[size:] += self.border @ other[:size]
+        return product

@@ -1,0 +1,132 @@
+"""`sy.fit`."""
+
+import math
+from dataclasses import fields, replace
+from typing import Any
+
+from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice, suggestion
+from steelyard.contracts.plan import Plan
+from steelyard.contracts.source import Table
+from steelyard.contracts.workspace import Workspace
+from steelyard.design.rows import WEIGHT_ROLES, Roles, parse_roles
+from steelyard.engine.driver import driving
+from steelyard.models.contract import Model, Recipe, Solution
+from steelyard.models.glm.model import GLM
+from steelyard.procedures.choosing import choose_inference
+from steelyard.procedures.inference import Inference
+from steelyard.procedures.uncertainty import Uncertainty
+from steelyard.results.fit import Account, Fit
+from steelyard.results.tables import check_confidence
+from steelyard.verbs.scan import scan
+
+
+def fit(
+    model: str | Model,
+    data: Any,
+    *,
+    where: str | None = None,
+    inference: str = "auto",
+    confidence: float = 0.95,
+    cluster: str | None = None,
+    frequency_weights: str | None = None,
+    precision_weights: str | None = None,
+    sampling_weights: str | None = None,
+    memory_limit: str | int | None = None,
+    **glm_options: Any,
+) -> Fit:
+    """Fit a model to data of any size.
+
+    Args:
+        model: A formula, or a model such as `sy.GLM`. A formula also takes `sy.GLM`'s options here:
+            `family`, `link`, `offset`, `exposure`, `power` and `theta`.
+        data: Anything that `sy.scan` takes or returns.
+        where: Use only the rows that meet this condition.
+        inference: "auto" (robust, and widened where few rows or clusters decide a term), "robust"
+            (HC1, or CR1 with clusters), "classical" or "none".
+        cluster: A column whose equal values mark rows that are not independent.
+        frequency_weights: How many identical rows each row stands for.
+        precision_weights: The inverse of each row's relative variance.
+        sampling_weights: The inverse of each row's chance of being sampled.
+        memory_limit: Such as "2GB". The default is 1 GB.
+
+    >>> import steelyard as sy
+    >>> data = sy.simulate("logistic", rows=50_000, columns=2)
+    >>> sy.fit("y ~ x1 + x2", data, family="binomial").rows_used
+    50000
+    """
+    model = _as_model(model, glm_options)
+    given = dict(
+        zip(("cluster", *WEIGHT_ROLES), (cluster, frequency_weights, precision_weights, sampling_weights), strict=True)
+    )
+    _check_capabilities(model, inference, [role for role, text in given.items() if text is not None])
+    confidence = check_confidence(confidence)
+    source = scan(data, where=where)
+    roles = parse_roles(given, source)
+    recipe = model.recipe(source, roles)
+    with driving(memory_limit) as driver:
+        procedure = choose_inference(inference, roles, driver.workspace)
+        table = source.open(recipe.columns or source.columns[:1], driver.workspace)
+        solution, uncertainty = driver.run(_plan(recipe, table, procedure, driver.workspace))
+    account = _account(solution, recipe.roles, sum(table.part_rows), confidence)
+    return Fit(
+        account,
+        solution.predictor,
+        solution.coefficients,
+        solution.estimates,
+        solution.curvature.basis,
+        solution.withheld,
+        uncertainty,
+        tuple(source.paths),
+    )
+
+
+def _as_model(model: object, options: dict[str, Any]) -> Model:
+    known = [field.name for field in fields(GLM)][1:]
+    for name in options:
+        if name == "weights":
+            raise SteelyardError(f"Say which kind of weights these are: {listed(WEIGHT_ROLES)}.")
+        if name not in known:
+            raise SteelyardError(
+                f"fit has no option {quoted(name)}. {suggestion(name, [*known, *(fit.__kwdefaults__ or ())])}"
+            )
+    if isinstance(model, str):
+        return GLM(model, **options)
+    if not isinstance(model, Model):
+        raise SteelyardError(f"fit takes a formula or a model first, then the data; not a {type(model).__name__}.")
+    if options:
+        raise SteelyardError(f"Give {listed(options)} to {type(model).__name__}(...), not to fit.")
+    return model
+
+
+def _check_capabilities(model: Model, inference: str, roles: list[str]) -> None:
+    able = model.capabilities
+    require_choice("inference", inference, able.inference)
+    for role in roles:
+        if not (able.clusters if role == "cluster" else role in able.weights):
+            raise SteelyardError(f"{type(model).__name__} does not take {role}=.")
+
+
+def _plan(
+    recipe: Recipe, table: Table, procedure: Inference, workspace: Workspace
+) -> Plan[tuple[Solution, Uncertainty | None]]:
+    solution = yield from recipe.plan(table, procedure, workspace)
+    uncertainty = yield from procedure.finish(solution)
+    if uncertainty and solution.rows == solution.rank and (solution.dispersion is not None or solution.gathered):
+        reason = "there are as many coefficients as rows, so its error is unknown"
+        uncertainty = replace(uncertainty, withheld=dict.fromkeys(solution.coefficients.columns.tolist(), reason))
+    return solution, uncertainty
+
+
+def _account(solution: Solution, roles: Roles, rows_read: int, confidence: float) -> Account:
+    filtered = rows_read - solution.rows_used - sum(solution.dropped.values())
+    statistics = solution.statistics.items()
+    return Account(
+        title=solution.title,
+        options={role: expression.text for role, expression in roles.items() if role != "cluster"},
+        rows_read=rows_read,
+        rows_used=solution.rows_used,
+        dropped=({"do not meet the where condition": filtered} if filtered else {}) | solution.dropped,
+        statistics={name: float(v) if v is not None and math.isfinite(v) else None for name, v in statistics},
+        notes=solution.notes,
+        confidence=confidence,
+    )
