@@ -2,7 +2,6 @@
 
 import ast
 import operator
-import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -10,10 +9,11 @@ from typing import Any
 
 import polars as pl
 
-from steelyard.contracts.errors import SteelyardError, first_line, quoted, suggestion
+from steelyard.contracts.errors import SteelyardError, quoted, suggestion
 from steelyard.contracts.source import Schema
 from steelyard.design import syntax
 from steelyard.design.functions import FUNCTIONS, LEARNED, REPEATING, choose
+from steelyard.design.program import Program
 from steelyard.design.values import Value, column_value, common, constant_value
 
 MOST_OPERATIONS = 50_000
@@ -68,24 +68,6 @@ class Expression:
             return _Compiler(schema, scalings).compile(part or self.tree)
         except SteelyardError as error:
             raise SteelyardError(f"In {quoted(self.text)}: {error}") from None
-
-
-def evaluate(frame: pl.DataFrame, exprs: Sequence[pl.Expr], labels: Sequence[str]) -> list[pl.Series]:
-    """One value a row for each expression. A failure is blamed on the right label."""
-    try:
-        named = (expr.alias(str(index)) for index, expr in enumerate(exprs))
-        results = frame.select(named).get_columns()
-    except pl.exceptions.PolarsError as error:
-        if len(exprs) > 1:
-            for expr, label in zip(exprs, labels, strict=True):
-                evaluate(frame, [expr], [label])
-        found = re.search(r'from `str` to `f64` failed.*?values: \["(.*?)"[,\]]', str(error))
-        reason = f"it needs numbers, but finds the text {quoted(found[1])}" if found else first_line(error)
-        raise SteelyardError(f"Cannot compute {quoted(labels[0])}: {reason}.") from error
-    # Only constants were asked for.
-    if results and len(results[0]) != frame.height:
-        return [series.new_from_index(0, frame.height) for series in results]
-    return results
 
 
 def _operations(node: ast.AST) -> int:
@@ -146,7 +128,7 @@ class _Compiler:
             (subject, *choices), _ = common(value, *map(self.compile, right.elts))
             if any(choice.meta.root_names() for choice in choices):
                 raise SteelyardError("The list after `in` must hold constants. Put text in quotes.")
-            members = pl.concat(evaluate(pl.DataFrame({"": [0]}), choices, ["in"] * len(choices)) or [pl.Series()])
+            members = pl.concat(Program(choices, ["in"] * len(choices))(pl.DataFrame({"": [0]})) or [pl.Series()])
             found = subject.is_in(members.implode()) if choices else subject.is_null() & pl.lit(None)
             return found if isinstance(op, ast.In) else ~found
         other = self.compile(right)

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import polars as pl
-
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.source import Source, Table
 from steelyard.contracts.workspace import Workspace
-from steelyard.design.expression import Expression, evaluate
+from steelyard.design.expression import Expression
+from steelyard.design.program import Program
 
 
 class Filtered(Source):
@@ -38,9 +37,5 @@ class Filtered(Source):
         value = condition.compile(table.schema)
         if value.kind not in ("boolean", "null"):
             raise SteelyardError(f"where= needs a condition such as 'fare > 0', not {quoted(condition.text)}.")
-        test = value.as_boolean()
-
-        def holds(frame: pl.DataFrame) -> pl.Series:
-            return evaluate(frame, [test], [condition.text])[0]
-
-        return table.where(holds, condition.columns)
+        program = Program([value.as_boolean()], [condition.text])
+        return table.where(lambda frame: program(frame)[0], condition.columns)

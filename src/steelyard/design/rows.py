@@ -14,12 +14,12 @@ from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import View
 from steelyard.contracts.source import Source, Table
 from steelyard.design.design import Design
-from steelyard.design.expression import Expression, evaluate
+from steelyard.design.expression import Expression
+from steelyard.design.program import Program
 from steelyard.design.variables import Variable, as_labels
 from steelyard.design.weights import Weights, check_counts, check_not_negative
-from steelyard.kernels.keys import ABSENT
+from steelyard.kernels.keys import ABSENT, keys_of
 from steelyard.kernels.matrix import Matrix
-from steelyard.summaries.distinct import keys_of
 
 WEIGHT_ROLES = ("frequency_weights", "precision_weights", "sampling_weights")
 
@@ -86,16 +86,16 @@ class Encoder:
         return [*(variable.expression for variable in variables), *self.roles.values()]
 
     @cached_property
-    def _compiled(self) -> list[pl.Expr]:
+    def _program(self) -> Program:
         schema = self.table.schema
         exprs = [variable.compile(schema) for variable in (self.outcome, *self.design.columns.variables)]
         for role, expression in self.roles.items():
             value = expression.compile(schema)
             exprs.append(as_labels(value) if role == "cluster" else value.as_number())
-        return exprs
+        return Program(exprs, [expression.text for expression in self._inputs])
 
     def prepare(self, frame: pl.DataFrame) -> Rows:
-        results = evaluate(frame, self._compiled, [expression.text for expression in self._inputs])
+        results = self._program(frame)
         split = len(results) - len(self.roles)
         encoded = self.design.encode(results[1:split], frame.height)
         given = dict(zip(self.roles, results[split:], strict=True))

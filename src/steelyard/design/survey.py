@@ -15,7 +15,8 @@ from steelyard.contracts.workspace import format_bytes
 from steelyard.design import syntax
 from steelyard.design.columns import model_bytes
 from steelyard.design.curves import Weighted
-from steelyard.design.expression import Expression, evaluate
+from steelyard.design.expression import Expression
+from steelyard.design.program import Program
 from steelyard.design.formula import MOST_COEFFICIENTS
 from steelyard.design.variables import LEVEL_TYPES, Levels, Variable, as_labels, level_type
 from steelyard.design.weights import check_counts
@@ -62,8 +63,8 @@ class Survey:
 
     def distinct(self, expression: Expression, limit: int) -> Plan[Distinct]:
         value = expression.compile(self._table.schema)
-        labels = as_labels(value)
-        view = View(self._table, expression.columns, lambda frame: evaluate(frame, [labels], [expression.text])[0])
+        program = Program([as_labels(value)], [expression.text])
+        view = View(self._table, expression.columns, lambda frame: program(frame)[0])
         return summarise(view, partial(Distinct, LEVEL_TYPES[level_type(value)], limit), "Finding levels")
 
     def _levels(self, variable: Variable) -> Plan[Levels]:
@@ -96,9 +97,10 @@ class Survey:
             exprs.append(frequency.compile(self._table.schema).as_number())
             labels.append(frequency.text)
             columns += frequency.columns
+        program = Program(exprs, labels)
 
         def prepare(frame: pl.DataFrame) -> tuple[Floats, Floats]:
-            values, *counts = (series.to_numpy() for series in evaluate(frame, exprs, labels))
+            values, *counts = (series.to_numpy() for series in program(frame))
             weights = check_counts(counts[0], labels[1]) if counts else np.ones(len(values))
             usable = np.isfinite(values + weights) & (weights > 0)
             return values[usable], weights[usable]

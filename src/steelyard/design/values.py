@@ -28,7 +28,7 @@ class Value:
             return self.expr.dt.total_microseconds() / _MICROSECONDS_A_DAY
         if self.kind == "text":
             return self.expr.str.strip_chars().replace(GAPS, None).cast(pl.Float64)
-        return self.expr.cast(pl.Float64)
+        return self.expr if self.kind == "number" else self.expr.cast(pl.Float64)
 
     def present(self) -> pl.Expr:
         """With NaN as null, so that comparing it gives null rather than an arbitrary truth."""
@@ -78,9 +78,9 @@ def column_value(name: str, dtype: pl.DataType) -> Value:
     if isinstance(dtype, pl.Decimal) and not dtype.scale:
         return Value(expr.cast(pl.Int128), "integer", pl.Int128())
     if dtype.is_numeric():
-        return Value(expr.cast(pl.Float64), "number", dtype)
+        return Value(expr if dtype == pl.Float64 else expr.cast(pl.Float64), "number", dtype)
     if isinstance(dtype, pl.String | pl.Categorical | pl.Enum):
-        return Value(expr.cast(pl.String), "text", dtype)
+        return Value(expr if dtype == pl.String else expr.cast(pl.String), "text", dtype)
     if isinstance(dtype, pl.Date | pl.Datetime):
         return Value(expr, "time", dtype)
     if isinstance(dtype, pl.Time):

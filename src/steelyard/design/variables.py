@@ -16,8 +16,7 @@ from steelyard.design import syntax
 from steelyard.design.curves import MOST_DEGREE, MOST_SPLINE_COLUMNS, Polynomial, Spline
 from steelyard.design.expression import Expression
 from steelyard.design.values import Value
-from steelyard.kernels.keys import KeyIndex
-from steelyard.summaries.distinct import keys_of
+from steelyard.kernels.keys import ABSENT, KeyIndex, keys_of
 
 Level = str | int | float | bool
 LEVEL_TYPES: dict[str, pl.DataType] = {
@@ -44,7 +43,7 @@ def as_labels(value: Value) -> pl.Expr:
         return value.expr.dt.to_string()
     if value.kind == "time" and value.dtype != pl.Date:
         return value.expr.dt.to_string("%Y-%m-%d %H:%M:%S%.f" + "%:z" * bool(value.zone))
-    return value.expr.cast(LEVEL_TYPES[level_type(value)])
+    return value.expr if value.kind == "text" else value.expr.cast(LEVEL_TYPES[level_type(value)])
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,10 @@ class Levels:
         dtype = LEVEL_TYPES[self.type]
         if labels.dtype != dtype:
             labels = _recast(labels, dtype)
-        return self._index.find(keys_of(labels))
+        places = self._index.find(keys_of(labels))
+        if labels.has_nulls():
+            places[labels.is_null().to_numpy()] = ABSENT
+        return places
 
 
 def _recast(labels: pl.Series, dtype: pl.DataType) -> pl.Series:

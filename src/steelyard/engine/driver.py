@@ -138,12 +138,19 @@ def _quietly(task: Callable[[], T]) -> T:
         return task()
 
 
+def _keep_freed_memory() -> None:
+    """glibc returns freed memory to the system, and faults it in again for the next block, unless it has
+    seen a larger block freed. This shows it one."""
+    np.empty(31 << 20, np.uint8)
+
+
 @contextmanager
 def driving(memory_limit: str | int | None = None) -> Iterator[Driver]:
     """A driver whose threads have stopped, and whose scratch files are gone, however the block ends."""
     with terminal_progress() as progress, Workspace(memory_limit, progress) as workspace:
         threads = min(pl.thread_pool_size(), max(2, workspace.memory_limit // (2 * _THREAD_BYTES)))
         workspace.release(-_THREAD_BYTES * max(0, threads - 2))
+        _keep_freed_memory()
         pool = ThreadPoolExecutor(threads, "steelyard")
         driver = Driver(workspace, pool, threads)
         with serial_blas(), np.errstate(all="ignore"):

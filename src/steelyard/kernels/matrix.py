@@ -92,24 +92,17 @@ class Matrix:
         `lower` is (width, corner) and is meaningful below its diagonal only.
         """
         width = self.layout.dense
-        if width <= _NARROW:
-            square = np.zeros((width + 2, width + 2))
-            loops.add_narrow_gram(self.dense, weights, square)
-        else:
+        square = np.zeros((width + 2, width + 2) if width <= _NARROW else (0, 0))
+        loops.add_gram(self.dense, self.codes, self.values, weights, square, lower, diagonal)
+        if width > _NARROW:
             scaled = self.dense * np.sqrt(weights)
             square = scaled @ scaled.T
         lower[:width, :width] += square[:width, :width]
         diagonal[:width] += square.diagonal()[:width]
-        for slot, codes in enumerate(self.codes):
-            weighted = self._in_slot(slot, weights)
-            loops.add_dense_by_code(self.dense, codes, weighted, lower)
-            loops.add_by_code(codes, self._in_slot(slot, weighted), diagonal)
-            for earlier in range(slot):
-                loops.add_by_two_codes(codes, self.codes[earlier], self._in_slot(earlier, weighted), lower)
 
     def add_group_sums(self, weights: Floats, groups: Codes, out: Floats) -> None:
         """out[g] += the weighted sum of the rows in group g. A narrow `out` takes the dense part only."""
-        loops.add_dense_by_code(self.dense, groups, weights, out)
+        loops.add_dense_by_code(self.dense, 0, groups, weights, out)
         if out.shape[1] > self.layout.dense:
             for slot, codes in enumerate(self.codes):
                 loops.add_by_two_codes(groups, codes, self._in_slot(slot, weights), out)
@@ -122,13 +115,20 @@ class Matrix:
 
     def own_products(self, square: Floats) -> "Matrix":
         """X @ square.T, at the places where X stores an entry and nowhere else."""
-        dense = self.times_matrix(np.ascontiguousarray(square[: self.layout.dense].T))
-        return Matrix(self.layout, np.ascontiguousarray(dense.T), self.codes, self._slot_products(square, 1.0))
+        width = self.layout.dense
+        dense = square[:width, :width] @ self.dense
+        for line, products in zip(square, dense, strict=False):
+            loops.add_lookups(self.codes, self.values, line, products)
+        return Matrix(self.layout, dense, self.codes, self._slot_products(square, 1.0))
 
     def quadratic_forms(self, square: Floats) -> Floats:
         """The diagonal of X @ square @ X', for a symmetric square."""
         width = self.layout.dense
-        forms = np.einsum("ji,ji->i", square[:width, :width] @ self.dense, self.dense)
+        if width <= _NARROW:
+            forms = np.zeros(len(self))
+            loops.add_dense_forms(self.dense, square, forms)
+        else:
+            forms = np.einsum("ji,ji->i", square[:width, :width] @ self.dense, self.dense)
         # By symmetry, dense-by-slot terms are met twice.
         for slot, products in enumerate(self._slot_products(square, 2.0)):
             forms += self._in_slot(slot, products)

@@ -114,5 +114,6 @@ def _to_frame(batch: Any) -> pl.DataFrame:
     found = {series.name: series for series in pl.DataFrame(batch.drop_columns(coded)).get_columns()}
     for name in coded:
         values = batch.column(name)
-        found[name] = pl.Series(name, values.dictionary).gather(pl.Series(values.indices))
+        indices = values.indices.view(pa.uint32()) if values.indices.type == pa.int32() else values.indices
+        found[name] = pl.Series(name, values.dictionary)[pl.Series(indices)]
     return pl.DataFrame([found[name] for name in batch.schema.names])

@@ -6,12 +6,13 @@ import numpy as np
 import polars as pl
 
 from steelyard.contracts.arrays import Keys
-from steelyard.kernels.keys import ABSENT, KeyIndex
+from steelyard.kernels.keys import ABSENT, KeyIndex, keys_of
 
 
-def keys_of(values: pl.Series) -> Keys:
-    """64-bit stand-ins for values of one type. They differ between Polars versions: never save them."""
-    return values.hash().to_numpy()
+def pick(values: pl.Series, rows: pl.Series) -> pl.Series:
+    """A copy of some values. Text that was only gathered would keep the whole block's buffer alive."""
+    picked = values[rows]
+    return picked + "" if picked.dtype == pl.String else picked
 
 
 class Distinct:
@@ -40,9 +41,7 @@ class Distinct:
         self.index = KeyIndex(np.concatenate([self.index.keys, keys[new]]))
         examples = np.empty(len(self.index) - known, np.int64)
         examples[self.index.numbers[known:] - known] = new
-        found = values.gather(examples)
-        # Gathered text points into the whole block's buffer, and would keep that alive.
-        found = found + "" if found.dtype == pl.String else found
+        found = pick(values, pl.Series(examples, dtype=pl.UInt32))
         self.values = pl.concat([self.values, found], rechunk=True)
         self.overflowed = len(self.values) > self._limit
 

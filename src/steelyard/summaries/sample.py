@@ -6,9 +6,8 @@ import numpy as np
 import polars as pl
 
 from steelyard.contracts.source import POSITION
-
-# Multiples of the golden ratio fall evenly and lock on to no period in the data.
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+from steelyard.kernels.keys import GOLDEN
+from steelyard.summaries.distinct import pick
 
 
 class Sample:
@@ -18,10 +17,8 @@ class Sample:
 
     def update(self, frame: pl.DataFrame) -> None:
         positions = frame.get_column(POSITION).to_numpy().view(np.uint64)
-        chosen = frame.drop(POSITION)[np.flatnonzero(positions * _GOLDEN <= self._threshold)]
-        # Gathered text points into the whole block's buffer, and would keep that alive.
-        texts = [series + "" for series in chosen.get_columns() if series.dtype == pl.String]
-        self.frames.append(chosen.with_columns(texts) if texts else chosen)
+        rows = pl.Series(np.flatnonzero(positions * GOLDEN <= self._threshold).astype(np.uint32))
+        self.frames.append(pl.DataFrame([pick(series, rows) for series in frame if series.name != POSITION]))
 
     def merge(self, other: Self) -> None:
         self.frames += other.frames

@@ -51,12 +51,12 @@ class NullSums:
     """The deviance of the model with one constant, and its first two derivatives."""
 
     def __init__(self, family: Family, intercept: float) -> None:
-        self._family, self._intercept = family, intercept
+        self.family, self.intercept = family, intercept
         self.sums = np.zeros(3)
 
     def update(self, rows: Rows) -> None:
-        eta = np.array([self._intercept]) if rows.offset is None else rows.offset + self._intercept
-        terms = self._family.terms(rows.y, eta)
+        eta = np.array([self.intercept]) if rows.offset is None else rows.offset + self.intercept
+        terms = self.family.terms(rows.y, eta)
         parts = (terms.deviance, terms.score, np.broadcast_to(terms.curvature, rows.y.shape))
         self.sums += [total(values, rows.weights.all) for values in parts]
 

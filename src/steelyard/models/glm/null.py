@@ -32,10 +32,18 @@ class NullFit:
         self._bracket = [-np.inf, np.inf]
         self._reach = 2.0
 
-    def restart(self, intercept: float | None = None) -> None:
+    def restart(self) -> None:
         self.deviance, self._bracket = None, [-np.inf, np.inf]
-        if self._free and intercept is not None:
-            self.intercept = intercept
+
+    def settle_without_offset(self, known: NullSums, mean: float, weight: float) -> None:
+        """The answer is then the mean, and moving the intercept there changes the deviance as it would one row's."""
+        if self._free:
+            self.intercept = float(known.family.link.forward(np.float64(mean)))
+            before, after = known.family.terms(np.full(2, mean), np.array([known.intercept, self.intercept])).deviance
+            self.restart()
+            # Unless that subtraction would lose digits.
+            if weight * (before - after) < 0.99 * known.sums[0]:
+                self.deviance = float(known.sums[0] - weight * (before - after))
 
     def learn(self, sums: Floats, family: Family) -> None:
         deviance, slope, bend = sums

@@ -13,7 +13,7 @@ from steelyard.contracts.errors import SteelyardError, listed, quoted
 from steelyard.contracts.source import Schema
 from steelyard.design import records
 from steelyard.design.design import Design, Encoded
-from steelyard.design.expression import evaluate
+from steelyard.design.program import Program
 from steelyard.design.rows import Roles, columns_of, total_offset
 from steelyard.design.weights import check_not_negative
 from steelyard.kernels.keys import ABSENT
@@ -58,9 +58,10 @@ class GLMPredictor:
         exprs = [variable.compile(schema) for variable in variables]
         exprs += [expression.compile(schema).as_number() for expression in roles.values()]
         labels = [variable.name for variable in variables] + [expression.text for expression in roles.values()]
+        program = Program(exprs, labels)
 
         def predict(frame: pl.DataFrame) -> pl.DataFrame:
-            values = evaluate(frame, exprs, labels)
+            values = program(frame)
             encoded = self.design.encode(values[: len(variables)], frame.height)
             given = {role: series.to_numpy() for role, series in zip(roles, values[len(variables) :], strict=True)}
             rows = np.flatnonzero(self._predictable(encoded, values, forecast.unseen))

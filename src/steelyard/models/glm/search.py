@@ -74,7 +74,7 @@ class Search:
         self.census = census = first.census
         self._check_census(census)
         if not self.encoder.roles.keys() & {"offset", "exposure"}:
-            self.null.restart(float(start.family.link.forward(np.float64(census.mean))))
+            self.null.settle_without_offset(first.null, census.mean, census.weight)
 
         if start is not self._null_start:
             # The sample may have missed extreme rows. And rank cannot be judged where weights vanish.

@@ -10,6 +10,7 @@ import numpy as np
 from steelyard.contracts.arrays import Floats, Indices
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.weights import Weights, weighted
+from steelyard.kernels.keys import GOLDEN
 from steelyard.kernels.matrix import Layout, Matrix
 from steelyard.models.contract import Scores
 
@@ -46,7 +47,7 @@ class Spill:
     def update(self, scores: Scores) -> None:
         assert scores.clusters is not None
         x, counts = scores.x, scores.weights.frequency
-        buckets = ((scores.clusters >> np.uint64(20)) % np.uint64(self.buckets)).astype(np.uint16)
+        buckets = (((scores.clusters ^ scores.clusters >> np.uint64(32)) * GOLDEN >> np.uint64(32)) % np.uint64(self.buckets)).astype(np.uint16)
         order = np.argsort(buckets, kind="stable")
         starts = np.concatenate([[0], np.cumsum(np.bincount(buckets, minlength=self.buckets))])
         leading = [
