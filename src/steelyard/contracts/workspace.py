@@ -14,7 +14,9 @@ from steelyard.contracts.errors import SteelyardError, first_line, quoted
 DEFAULT_MEMORY = 10**9
 LEAST_MEMORY = 10**6
 # The interpreter, the libraries and the blocks in flight need about this much whatever is kept.
-_OVERHEAD = 620 * 10**6
+_OVERHEAD = 600 * 10**6
+# Allocators round up and hold on to freed memory, so what is kept costs more than its size.
+_USABLE = 0.75
 _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12}
 _UNITS |= {"ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
@@ -41,7 +43,7 @@ class Workspace:
         self.stated_limit = None if memory_limit is None else parse_memory(memory_limit)
         self.memory_limit = self.stated_limit or DEFAULT_MEMORY
         self.progress: Progress = progress or (lambda label, share: None)
-        self._spare = max(self.memory_limit - _OVERHEAD, self.memory_limit // 20)
+        self._spare = max(int(_USABLE * (self.memory_limit - _OVERHEAD)), self.memory_limit // 20)
         self._lock = threading.Lock()
         self._folder: Path | None = None
         self._files = 0
@@ -52,6 +54,10 @@ class Workspace:
             granted = size <= self._spare
             self._spare -= size * granted
             return granted
+
+    def charge(self, size: int) -> None:
+        """Count memory that is needed whether or not there is room for it."""
+        self.release(-size)
 
     def release(self, size: int) -> None:
         with self._lock:

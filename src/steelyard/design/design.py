@@ -16,12 +16,14 @@ from scipy.linalg import solve_triangular
 from steelyard.contracts.arrays import Codes, Flags, Floats
 from steelyard.design.columns import Columns, Product
 from steelyard.kernels.keys import ABSENT
-from steelyard.kernels.matrix import Matrix
+from steelyard.kernels.matrix import Dense, Matrix
+from steelyard.sources.table import MOST_FRAME_ROWS
 from steelyard.summaries.triangle import upper_triangle
 
 # A column that differs from a mix of earlier ones by less than this share of its size is rounding.
 _ROUNDING = 1e-13
 _SHIFT_ROWS = 501
+_ONES = np.ones(MOST_FRAME_ROWS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,21 +72,22 @@ class Design:
                 plain = series.to_numpy()
                 numbers[index] = variable.curve.columns(plain) if variable.curve else [plain]
 
-        products = columns.dense + (columns.slots if self._has_values else [])
-        entries = np.empty((len(products), rows))
-        for line, one, shift in zip(entries, products, self.shifts, strict=False):
-            if one.numbers:
-                np.subtract(reduce(mul, (numbers[index][k] for index, k in one.numbers)), shift, out=line)
-            else:
-                line.fill(1.0)
-        # One NaN or infinity spoils a row's sum, and a matrix product is the fastest way to sum.
-        usable &= np.isfinite(np.ones(len(entries)) @ entries)
+        ones = _ONES[:rows] if rows <= len(_ONES) else np.ones(rows)
 
+        def multiply(one: Product) -> Floats:
+            return reduce(mul, (numbers[index][k] for index, k in one.numbers)) if one.numbers else ones
+
+        width = len(columns.dense)
+        dense = Dense([multiply(one) for one in columns.dense], self.shifts[:width])
         codes = np.empty((len(columns.slots), rows), np.uint32)
-        for cells, slot in zip(codes, columns.slots, strict=True):
-            np.add(self._cells(slot, places), columns.starts[slot], out=cells)
-        dense = self._rotate(entries[: len(columns.dense)])
-        return Encoded(Matrix(columns.layout, dense, codes, entries[len(columns.dense) :]), usable, places)
+        entries = np.empty((len(columns.slots) * self._has_values, rows))
+        for place, slot in enumerate(columns.slots):
+            np.add(self._cells(slot, places), columns.starts[slot], out=codes[place])
+            if len(entries):
+                np.subtract(multiply(slot), self.shifts[width + place], out=entries[place])
+        x = Matrix(columns.layout, dense, codes, entries)
+        usable &= x.finite_rows()
+        return Encoded(x if self.triangle is None or not rows else replace(x, dense=self._rotate(dense)), usable, places)
 
     def _cells(self, slot: Product, places: dict[int, Codes]) -> Codes:
         cells = places[slot.factors[0]]
@@ -92,12 +95,10 @@ class Design:
             cells = cells * np.uint32(self.columns.variables[index].width) + places[index]
         return cells
 
-    def _rotate(self, dense: Floats) -> Floats:
-        if self.triangle is None or not dense.size:
-            return dense
-        rotated = np.ascontiguousarray(solve_triangular(self.triangle, dense, trans="T", check_finite=False))
+    def _rotate(self, dense: Dense) -> Dense:
+        rotated = solve_triangular(self.triangle, dense.array(), trans="T", check_finite=False)
         rotated[list(self.dependent)] = 0.0
-        return rotated
+        return Dense(rotated)
 
     def centred_on(self, x: Matrix) -> "Design":
         """Shifted by the medians of some unshifted rows. Any shift gives the same fit; a near one, more digits."""

@@ -74,11 +74,13 @@ class Encoder:
     outcome: Variable
     roles: Roles
     check_outcome: Callable[[Floats], None]
+    kept: bool = True
+    """Whether blocks are worth keeping between passes."""
 
     @cached_property
     def view(self) -> View[Rows]:
         row_bytes = self.design.row_bytes + 8 * (1 + len(self.roles) + len(self.roles.keys() & set(WEIGHT_ROLES)))
-        return View(self.table, columns_of(self._inputs), self.prepare, row_bytes)
+        return View(self.table, columns_of(self._inputs), self.prepare, row_bytes if self.kept else None)
 
     @cached_property
     def _inputs(self) -> list[Expression]:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from steelyard.contracts.plan import Mergeable, Pass, Peek, Plan, Tasks, View
 from steelyard.contracts.workspace import Workspace
@@ -68,6 +69,11 @@ class Driver:
 
     def stop(self) -> None:
         self._stopping.set()
+
+    def forget(self) -> None:
+        """Give the kept blocks' memory back to the system."""
+        self._cache = BlockCache(self.workspace)
+        pa.default_memory_pool().release_unused()
 
     def _in_order(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
         return in_order(self._pool, (partial(_quietly, task) for task in tasks), self._ahead)
@@ -149,7 +155,7 @@ def driving(memory_limit: str | int | None = None) -> Iterator[Driver]:
     """A driver whose threads have stopped, and whose scratch files are gone, however the block ends."""
     with terminal_progress() as progress, Workspace(memory_limit, progress) as workspace:
         threads = min(pl.thread_pool_size(), max(2, workspace.memory_limit // (2 * _THREAD_BYTES)))
-        workspace.release(-_THREAD_BYTES * max(0, threads - 2))
+        workspace.charge(_THREAD_BYTES * max(0, threads - 2))
         _keep_freed_memory()
         pool = ThreadPoolExecutor(threads, "steelyard")
         driver = Driver(workspace, pool, threads)
@@ -159,3 +165,4 @@ def driving(memory_limit: str | int | None = None) -> Iterator[Driver]:
             finally:
                 driver.stop()
                 pool.shutdown(cancel_futures=True)
+                driver.forget()

@@ -1,109 +1,138 @@
 """The loops behind `Matrix`. Each adds into `out`, and none checks bounds.
 
-`dense` is (columns, rows). `codes` is (slots, rows) and holds column numbers, increasing down the
-slots. `values` matches `codes`, or has no slots when every value is one.
+Dense columns arrive as `addresses`, each of as many floats as there are rows, and `shifts` to subtract.
+`codes` is (slots, rows) and holds column numbers, increasing down the slots. `values` matches `codes`,
+or has no slots when every value is one.
 """
 
-from typing import Any
-
 import numpy as np
-from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
+from numba import carray
 
 from steelyard.contracts.arrays import Codes, Floats, Indices
 from steelyard.kernels.compiling import kernel
+from steelyard.kernels.intrinsics import add_four, floats_at, shifted
 
 # Rows per tile: enough to repay starting a loop, and few enough to stay in cache.
 _TILE = 512
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _add_four(typing: Any, array: Any, start: Any, scale: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """`array.flat[start:start + 4] += scale * (a, b, c, d)` as one vector operation.
+@kernel
+def _new_tile(width: int) -> Floats:
+    """Spare lines of zeros let loops take three or four columns at a time; spare rows stagger the cache sets."""
+    return np.zeros((width + 3, _TILE + 8))
 
-    Numba vectorises loops only, and a scatter is limited by its number of stores.
-    """
 
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        vector = ir.VectorType(ir.DoubleType(), 4)
+@kernel
+def load(addresses: Indices, shifts: Floats, start: int, scales: Floats, tile: Floats) -> None:
+    """Fetch as many rows as there are `scales`, and multiply them by those."""
+    for j in range(len(addresses)):
+        x, line, shift = carray(floats_at(addresses[j] + 8 * start), len(scales)), tile[j], shifts[j]
+        for i in range(len(scales)):
+            line[i] = shifted(x[i], shift) * scales[i]
 
-        def pack(numbers: Any) -> Any:
-            packed = ir.Constant(vector, ir.Undefined)
-            for lane, number in enumerate(numbers):
-                packed = builder.insert_element(packed, number, ir.IntType(32)(lane))
-            return packed
 
-        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-        address = builder.bitcast(builder.gep(data, [arguments[1]]), vector.as_pointer())
-        product = builder.fmul(pack([arguments[2]] * 4), pack(arguments[3:]), flags=["contract"])
-        total = builder.fadd(builder.load(address, align=8), product, flags=["contract"])
-        builder.store(total, address, align=8)
+@kernel
+def add_times(addresses: Indices, shifts: Floats, vector: Floats, out: Floats) -> None:
+    """The dense columns' share of X @ vector."""
+    for start in range(0, len(out), 4 * _TILE):
+        total = out[start : start + 4 * _TILE]
+        for j in range(len(addresses)):
+            x, shift, multiplier = carray(floats_at(addresses[j] + 8 * start), len(total)), shifts[j], vector[j]
+            for i in range(len(total)):
+                total[i] += shifted(x[i], shift) * multiplier
 
-    return types.void(array, types.int64, *[types.float64] * 5), generate
+
+@kernel
+def add_transposed_times(addresses: Indices, shifts: Floats, vector: Floats, out: Floats) -> None:
+    """The dense columns' share of X' @ vector."""
+    for j in range(len(addresses)):
+        x, shift, total = carray(floats_at(addresses[j]), len(vector)), shifts[j], 0.0
+        for i in range(len(vector)):
+            total += shifted(x[i], shift) * vector[i]
+        out[j] += total
+
+
+@kernel
+def raise_to_sizes(addresses: Indices, shifts: Floats, rows: int, out: Floats) -> None:
+    for j in range(len(addresses)):
+        x, shift, largest = carray(floats_at(addresses[j]), rows), shifts[j], 0
+        # Positive floats sort as their bits do, and only an integer maximum vectorises.
+        for i in range(rows):
+            largest = max(largest, np.float64(abs(x[i] - shift)).view(np.int64))
+        out[j] = max(out[j], np.int64(largest).view(np.float64))
 
 
 @kernel
 def add_gram(
-    dense: Floats, codes: Codes, values: Floats, weights: Floats, square: Floats, lower: Floats, diagonal: Floats
+    addresses: Indices, shifts: Floats, codes: Codes, values: Floats, weights: Floats, out: tuple[Floats, Floats, Floats]
 ) -> None:
-    """X'diag(w)X, a tile of rows at a time so that each is fetched from memory once.
+    """X'diag(w)X into (square, lower, diagonal).
 
     Products of dense columns go to `square`, which has two spare rows and columns; if it is empty,
-    they are left out. All others go to `lower` and `diagonal`.
+    they are left out.
     """
-    weighted = np.empty(_TILE)
+    square, lower, diagonal = out
+    width = len(addresses)
+    tile, roots, scaled = _new_tile(width), np.empty(_TILE), np.empty((len(codes), _TILE))
     for start in range(0, len(weights), _TILE):
-        stop = min(len(weights), start + _TILE)
+        rows = min(len(weights) - start, _TILE)
+        w = weights[start : start + rows]
+        for i in range(rows):
+            roots[i] = np.sqrt(w[i])
+        load(addresses, shifts, start, roots[:rows], tile)
         if len(square):
-            _add_dense_products(dense, start, weights[start:stop], square)
-        w = weighted[: stop - start]
+            _add_dense_products(tile, width, rows, square)
         for k in range(len(codes)):
-            slot = codes[k, start:stop]
-            for i in range(len(w)):
-                value = values[k, start + i] if len(values) else 1.0
-                w[i] = weights[start + i] * value
-                diagonal[slot[i]] += w[i] * value
-            add_dense_by_code(dense, start, slot, w, lower)
+            slot, mine = codes[k, start : start + rows], scaled[k]
+            for i in range(rows):
+                mine[i] = roots[i] * values[k, start + i] if len(values) else roots[i]
+            for i in range(rows):
+                diagonal[slot[i]] += mine[i] * mine[i]
+            _scatter(tile, width, slot, mine, lower)
             for earlier in range(k):
-                other = codes[earlier, start:stop]
-                for i in range(len(w)):
-                    lower[slot[i], other[i]] += w[i] * (values[earlier, start + i] if len(values) else 1.0)
+                other, theirs = codes[earlier, start : start + rows], scaled[earlier]
+                for i in range(rows):
+                    lower[slot[i], other[i]] += mine[i] * theirs[i]
 
 
 @kernel
-def _add_dense_products(dense: Floats, start: int, w: Floats, out: Floats) -> None:
+def _add_dense_products(tile: Floats, width: int, rows: int, out: Floats) -> None:
     """The lower triangle, three columns by three, which just fills the vector registers."""
-    stop, last = start + len(w), len(dense) - 1
-    for a in range(0, len(dense), 3):
-        x0, x1, x2 = dense[a, start:stop], dense[min(a + 1, last), start:stop], dense[min(a + 2, last), start:stop]
+    for a in range(0, width, 3):
+        x0, x1, x2 = tile[a], tile[a + 1], tile[a + 2]
         for b in range(0, a + 1, 3):
-            y0, y1, y2 = dense[b, start:stop], dense[min(b + 1, last), start:stop], dense[min(b + 2, last), start:stop]
+            y0, y1, y2 = tile[b], tile[b + 1], tile[b + 2]
             s00 = s01 = s02 = s10 = s11 = s12 = s20 = s21 = s22 = 0.0
-            for i in range(len(w)):
-                p, q, r = x0[i] * w[i], x1[i] * w[i], x2[i] * w[i]
-                s00, s01, s02 = s00 + p * y0[i], s01 + p * y1[i], s02 + p * y2[i]
-                s10, s11, s12 = s10 + q * y0[i], s11 + q * y1[i], s12 + q * y2[i]
-                s20, s21, s22 = s20 + r * y0[i], s21 + r * y1[i], s22 + r * y2[i]
+            for i in range(rows):
+                s00, s01, s02 = s00 + x0[i] * y0[i], s01 + x0[i] * y1[i], s02 + x0[i] * y2[i]
+                s10, s11, s12 = s10 + x1[i] * y0[i], s11 + x1[i] * y1[i], s12 + x1[i] * y2[i]
+                s20, s21, s22 = s20 + x2[i] * y0[i], s21 + x2[i] * y1[i], s22 + x2[i] * y2[i]
             for row, sums in enumerate(((s00, s01, s02), (s10, s11, s12), (s20, s21, s22))):
                 for place in range(3):
                     out[a + row, b + place] += sums[place]
 
 
 @kernel
-def add_dense_by_code(dense: Floats, start: int, codes: Codes, weights: Floats, out: Floats) -> None:
-    """out[codes[i], :width] += weights[i] * D[start + i], for one vector of codes."""
-    width, stop, stride = len(dense), start + len(codes), out.shape[1]
-    fours = width - width % 4
+def _scatter(tile: Floats, width: int, codes: Codes, weights: Floats, out: Floats) -> None:
+    """out[codes[i], :width] += weights[i] * tile[:width, i]."""
+    stride, fours = out.shape[1], width - width % 4
     for j in range(0, fours, 4):
-        x0, x1 = dense[j, start:stop], dense[j + 1, start:stop]
-        x2, x3 = dense[j + 2, start:stop], dense[j + 3, start:stop]
+        x0, x1, x2, x3 = tile[j], tile[j + 1], tile[j + 2], tile[j + 3]
         for i in range(len(codes)):
-            _add_four(out, np.int64(codes[i]) * stride + j, weights[i], x0[i], x1[i], x2[i], x3[i])
+            add_four(out, np.int64(codes[i]) * stride + j, weights[i], (x0[i], x1[i], x2[i], x3[i]))
     for j in range(fours, width):
-        x, target = dense[j, start:stop], out[:, j]
+        x, target = tile[j], out[:, j]
         for i in range(len(codes)):
             target[codes[i]] += weights[i] * x[i]
+
+
+@kernel
+def add_dense_by_code(addresses: Indices, shifts: Floats, codes: Codes, weights: Floats, out: Floats) -> None:
+    """out[codes[i], :width] += weights[i] * D[i], for one vector of codes."""
+    tile, ones = _new_tile(len(addresses)), np.ones(_TILE)
+    for start in range(0, len(codes), _TILE):
+        load(addresses, shifts, start, weights[start : start + _TILE], tile)
+        _scatter(tile, len(addresses), codes[start : start + _TILE], ones, out)
 
 
 @kernel
@@ -132,49 +161,60 @@ def add_lookups(codes: Codes, values: Floats, vector: Floats, out: Floats) -> No
 
 
 @kernel
-def add_own_products(
-    dense: Floats, codes: Codes, values: Floats, square: Floats, dense_scale: float, out: Floats
-) -> None:
-    """out[k, i] += square[codes[k, i]] @ X[i], with the dense part of X[i] times `dense_scale`."""
-    width, rows = dense.shape
-    fours = width - width % 4
-    for start in range(0, rows, _TILE):
-        stop = min(rows, start + _TILE)
-        for k in range(len(codes)):
-            slot, total = codes[k, start:stop], out[k, start:stop]
-            for j in range(0, fours, 4):
-                x0, x1 = dense[j, start:stop], dense[j + 1, start:stop]
-                x2, x3 = dense[j + 2, start:stop], dense[j + 3, start:stop]
-                four = square[:, j:]
-                for i in range(len(slot)):
-                    line = four[slot[i]]
-                    total[i] += dense_scale * (line[0] * x0[i] + line[1] * x1[i] + line[2] * x2[i] + line[3] * x3[i])
-            for j in range(fours, width):
-                x, entries = dense[j, start:stop], square[:, j]
-                for i in range(len(slot)):
-                    total[i] += dense_scale * entries[slot[i]] * x[i]
-            for other in range(len(codes)):
-                second = codes[other, start:stop]
-                for i in range(len(slot)):
-                    total[i] += square[slot[i], second[i]] * (values[other, start + i] if len(values) else 1.0)
+def add_slot_lookups(codes: Codes, values: Floats, square: Floats, out: Floats) -> None:
+    """out[k, i] += the slots' share of square[codes[k, i]] @ X[i]."""
+    for k in range(len(codes)):
+        for other in range(len(codes)):
+            mine, theirs, total = codes[k], codes[other], out[k]
+            for i in range(len(total)):
+                total[i] += square[mine[i], theirs[i]] * (values[other, i] if len(values) else 1.0)
 
 
 @kernel
-def add_dense_forms(dense: Floats, square: Floats, out: Floats) -> None:
-    """out[i] += D[i] @ square @ D[i], from the lower triangle of a symmetric square."""
-    width, rows = dense.shape
+def add_dense_lookups(
+    addresses: Indices, shifts: Floats, codes: Codes, square: Floats, forms: Floats, out: Floats
+) -> None:
+    """out[k, i] += square[codes[k, i], :width] @ D[i].
+
+    Unless `forms` is empty, the dense columns' own quadratic form is added to it from the same fetch.
+    """
+    width, rows = len(addresses), codes.shape[1]
+    tile, ones = _new_tile(width), np.ones(_TILE)
     for start in range(0, rows, _TILE):
         stop = min(rows, start + _TILE)
-        total = out[start:stop]
-        for a in range(width):
-            x = dense[a, start:stop]
-            for b in range(0, a + 1, 4):
-                y0, y1 = dense[b, start:stop], dense[min(b + 1, a), start:stop]
-                y2, y3 = dense[min(b + 2, a), start:stop], dense[min(b + 3, a), start:stop]
-                c0, c1 = _folded(square, a, b), _folded(square, a, b + 1)
-                c2, c3 = _folded(square, a, b + 2), _folded(square, a, b + 3)
-                for i in range(len(total)):
-                    total[i] += x[i] * (c0 * y0[i] + c1 * y1[i] + c2 * y2[i] + c3 * y3[i])
+        load(addresses, shifts, start, ones[: stop - start], tile)
+        if len(forms):
+            _add_dense_forms(tile, width, square, forms[start:stop])
+        for k in range(len(codes)):
+            _gather(tile, width, codes[k, start:stop], square, out[k, start:stop])
+
+
+@kernel
+def _gather(tile: Floats, width: int, codes: Codes, square: Floats, out: Floats) -> None:
+    """out[i] += square[codes[i], :width] @ tile[:width, i]."""
+    fours = width - width % 4
+    for j in range(0, fours, 4):
+        x0, x1, x2, x3, four = tile[j], tile[j + 1], tile[j + 2], tile[j + 3], square[:, j:]
+        for i in range(len(codes)):
+            at = codes[i]
+            out[i] += four[at, 0] * x0[i] + four[at, 1] * x1[i] + four[at, 2] * x2[i] + four[at, 3] * x3[i]
+    for j in range(fours, width):
+        x, entries = tile[j], square[:, j]
+        for i in range(len(codes)):
+            out[i] += entries[codes[i]] * x[i]
+
+
+@kernel
+def _add_dense_forms(tile: Floats, width: int, square: Floats, out: Floats) -> None:
+    """out[i] += tile[:width, i] @ square @ tile[:width, i], from the lower triangle of a symmetric square."""
+    for a in range(width):
+        x = tile[a]
+        for b in range(0, a + 1, 4):
+            y0, y1, y2, y3 = tile[b], tile[b + 1], tile[b + 2], tile[b + 3]
+            c0, c1 = _folded(square, a, b), _folded(square, a, b + 1)
+            c2, c3 = _folded(square, a, b + 2), _folded(square, a, b + 3)
+            for i in range(len(out)):
+                out[i] += x[i] * (c0 * y0[i] + c1 * y1[i] + c2 * y2[i] + c3 * y3[i])
 
 
 @kernel

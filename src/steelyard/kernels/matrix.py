@@ -1,15 +1,17 @@
 """A block of a design matrix, with factors kept as codes instead of dummies."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
-from steelyard.contracts.arrays import Codes, Floats, Indices
+from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
 from steelyard.kernels import loops
 
 # Up to this many columns our own loop beats BLAS, which must first scale and repack the block.
 _NARROW = 60
+_PANEL_ROWS = 1000
 
 
 @dataclass(frozen=True)
@@ -34,45 +36,90 @@ class Layout:
         return self.starts[-2] if self.slots else self.dense
 
 
+class Dense:
+    """Columns that stay wherever the reader put them, and are shifted as they are used.
+
+    Copying them side by side would cost as much as the arithmetic that follows.
+    """
+
+    def __init__(self, lines: Sequence[Floats] | Floats, shifts: Floats | None = None) -> None:
+        self.rows = len(lines[0])
+        self._shifts = shifts
+        if isinstance(lines, np.ndarray):
+            self._lines: Sequence[Floats] | Floats = np.ascontiguousarray(lines, np.float64)
+            addresses = self._lines.ctypes.data + 8 * self.rows * np.arange(len(lines))
+        else:
+            self._lines = [np.ascontiguousarray(line, np.float64) for line in lines]
+            if any(len(line) != self.rows for line in lines):
+                raise ValueError("columns differ in length")
+            addresses = np.array([line.ctypes.data for line in self._lines], np.int64)
+        self.located = (addresses, np.zeros(len(lines)) if shifts is None else shifts)
+        """What the kernels take. The addresses are good for as long as this object lives."""
+
+    def __reduce__(self) -> tuple[type, tuple[Floats]]:
+        return Dense, (self.array(),)
+
+    def reach(self) -> Floats:
+        """The largest size of each shifted column."""
+        sizes = np.zeros(len(self._lines))
+        loops.raise_to_sizes(*self.located, self.rows, sizes)
+        return sizes
+
+    def array(self, rows: Indices | None = None) -> Floats:
+        """The shifted values, one column of X to a line. Not to be altered."""
+        if isinstance(self._lines, np.ndarray) and self._shifts is None:
+            return self._lines if rows is None else self._lines.take(rows, 1)
+        stacked = np.empty((len(self._lines), self.rows if rows is None else len(rows)))
+        for line, shift, out in zip(self._lines, self.located[1], stacked, strict=True):
+            np.subtract(line if rows is None else line.take(rows), shift, out=out)
+        return stacked
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
-    """Rows of X. Arrays are C-ordered with one *column of X* to a line."""
+    """Rows of X. Arrays are C-ordered, with one *column of X* to a line."""
 
     layout: Layout
-    dense: Floats
+    dense: Dense
     codes: Codes
     """For each slot, the column of X that each row uses."""
     values: Floats
     """The entry in that column; no lines at all when every entry is one."""
 
     def __len__(self) -> int:
-        return self.dense.shape[1]
+        return self.dense.rows
 
     def take(self, rows: Indices) -> "Matrix":
-        return Matrix(self.layout, self.dense.take(rows, 1), self.codes.take(rows, 1), self.values.take(rows, 1))
+        return Matrix(self.layout, Dense(self.dense.array(rows)), self.codes.take(rows, 1), self.values.take(rows, 1))
 
     def squared(self) -> "Matrix":
-        return Matrix(self.layout, self.dense**2, self.codes, self.values**2)
+        return Matrix(self.layout, Dense(self.dense.array() ** 2), self.codes, self.values**2)
 
     def _in_slot(self, slot: int, weights: Floats) -> Floats:
         return weights * self.values[slot] if len(self.values) else weights
 
     def entries(self) -> tuple[Floats, Indices]:
         """Each row's stored entries and their columns, as two (dense + slots, rows) arrays."""
-        values = self.values if len(self.values) else np.ones(self.codes.shape)
-        leading = np.broadcast_to(np.arange(self.layout.dense)[:, None], self.dense.shape)
-        return np.concatenate([self.dense, values]), np.concatenate([leading, self.codes], dtype=np.int64)
+        dense, values = self.dense.array(), self.values if len(self.values) else np.ones(self.codes.shape)
+        leading = np.broadcast_to(np.arange(len(dense))[:, None], dense.shape)
+        return np.concatenate([dense, values]), np.concatenate([leading, self.codes], dtype=np.int64)
+
+    def finite_rows(self) -> Flags:
+        """One NaN or infinity spoils a row's sum."""
+        sums = self.values.sum(0)
+        loops.add_times(*self.dense.located, np.ones(self.layout.dense), sums)
+        return np.isfinite(sums)
 
     def times(self, vector: Floats) -> Floats:
         """X @ vector."""
-        product = vector[: self.layout.dense] @ self.dense
-        if len(self.codes):
-            loops.add_lookups(self.codes, self.values, vector, product)
+        product = np.zeros(len(self))
+        loops.add_times(*self.dense.located, vector, product)
+        loops.add_lookups(self.codes, self.values, vector, product)
         return product
 
     def times_matrix(self, matrix: Floats) -> Floats:
         """X @ matrix."""
-        product = self.dense.T @ matrix[: self.layout.dense]
+        product = self.dense.array().T @ matrix[: self.layout.dense]
         for slot, codes in enumerate(self.codes):
             looked_up = matrix.take(codes, 0)
             product += looked_up * self.values[slot][:, None] if len(self.values) else looked_up
@@ -81,7 +128,7 @@ class Matrix:
     def transposed_times(self, vector: Floats) -> Floats:
         """X' @ vector."""
         product = np.zeros(self.layout.width)
-        product[: self.layout.dense] = self.dense @ vector
+        loops.add_transposed_times(*self.dense.located, vector, product)
         for slot, codes in enumerate(self.codes):
             loops.add_by_code(codes, self._in_slot(slot, vector), product)
         return product
@@ -93,43 +140,50 @@ class Matrix:
         """
         width = self.layout.dense
         square = np.zeros((width + 2, width + 2) if width <= _NARROW else (0, 0))
-        loops.add_gram(self.dense, self.codes, self.values, weights, square, lower, diagonal)
+        if width <= _NARROW or len(self.codes):
+            loops.add_gram(*self.dense.located, self.codes, self.values, weights, (square, lower, diagonal))
         if width > _NARROW:
-            scaled = self.dense * np.sqrt(weights)
-            square = scaled @ scaled.T
+            square = sum((panel @ panel.T for panel in self._panels(np.sqrt(weights))), np.zeros((width, width)))
         lower[:width, :width] += square[:width, :width]
         diagonal[:width] += square.diagonal()[:width]
 
+    def _panels(self, scales: Floats) -> Iterator[Floats]:
+        """The dense columns times `scales`, in runs of rows that BLAS will find in the cache."""
+        for start in range(0, len(self), _PANEL_ROWS):
+            panel = np.empty((self.layout.dense, min(_PANEL_ROWS, len(self) - start)))
+            loops.load(*self.dense.located, start, scales[start : start + _PANEL_ROWS], panel)
+            yield panel
+
     def add_group_sums(self, weights: Floats, groups: Codes, out: Floats) -> None:
         """out[g] += the weighted sum of the rows in group g. A narrow `out` takes the dense part only."""
-        loops.add_dense_by_code(self.dense, 0, groups, weights, out)
+        loops.add_dense_by_code(*self.dense.located, groups, weights, out)
         if out.shape[1] > self.layout.dense:
             for slot, codes in enumerate(self.codes):
                 loops.add_by_two_codes(groups, codes, self._in_slot(slot, weights), out)
 
-    def _slot_products(self, square: Floats, dense_scale: float) -> Floats:
-        products = np.zeros(self.codes.shape)
-        if len(self.codes):
-            loops.add_own_products(self.dense, self.codes, self.values, square, dense_scale, products)
-        return products
-
     def own_products(self, square: Floats) -> "Matrix":
         """X @ square.T, at the places where X stores an entry and nowhere else."""
         width = self.layout.dense
-        dense = square[:width, :width] @ self.dense
-        for line, products in zip(square, dense, strict=False):
-            loops.add_lookups(self.codes, self.values, line, products)
-        return Matrix(self.layout, dense, self.codes, self._slot_products(square, 1.0))
+        dense, values = square[:width, :width] @ self.dense.array(), np.zeros(self.codes.shape)
+        if len(self.codes):
+            for line, products in zip(square, dense, strict=False):
+                loops.add_lookups(self.codes, self.values, line, products)
+            loops.add_dense_lookups(*self.dense.located, self.codes, square, np.empty(0), values)
+            loops.add_slot_lookups(self.codes, self.values, square, values)
+        return Matrix(self.layout, Dense(dense), self.codes, values)
 
     def quadratic_forms(self, square: Floats) -> Floats:
         """The diagonal of X @ square @ X', for a symmetric square."""
         width = self.layout.dense
-        if width <= _NARROW:
-            forms = np.zeros(len(self))
-            loops.add_dense_forms(self.dense, square, forms)
-        else:
-            forms = np.einsum("ji,ji->i", square[:width, :width] @ self.dense, self.dense)
+        forms, products = np.zeros(len(self)), np.zeros(self.codes.shape)
+        if width <= _NARROW or len(self.codes):
+            loops.add_dense_lookups(*self.dense.located, self.codes, square, forms[: len(self) * (width <= _NARROW)], products)
+        if width > _NARROW and len(self):
+            corner = np.ascontiguousarray(square[:width, :width])
+            forms = np.concatenate([np.einsum("ji,ji->i", corner @ p, p) for p in self._panels(np.ones(len(self)))])
         # By symmetry, dense-by-slot terms are met twice.
-        for slot, products in enumerate(self._slot_products(square, 2.0)):
-            forms += self._in_slot(slot, products)
+        products *= 2
+        loops.add_slot_lookups(self.codes, self.values, square, products)
+        for slot, line in enumerate(products):
+            forms += self._in_slot(slot, line)
         return forms

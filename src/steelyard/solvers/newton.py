@@ -25,6 +25,10 @@ class Point(Protocol):
         """The size of the Newton step from here, free of units."""
 
     @property
+    def rate(self) -> float:
+        """A first guess at the size of the next step over the square of this one; zero for a quadratic."""
+
+    @property
     def conclusive(self) -> bool:
         """Whether everything that the final answer needs was gathered here."""
 
@@ -36,15 +40,14 @@ class NotConverged(Exception):
     pass
 
 
-def minimise(point: P, advance: Callable[[P, float, bool], Plan[P]], tolerance: float, exact: bool = False) -> Plan[P]:
+def minimise(point: P, advance: Callable[[P, float, bool], Plan[P]], tolerance: float) -> Plan[P]:
     """`advance(point, fraction, last)` evaluates that fraction of the point's step.
 
     `last` says that the result is expected to be the answer, so that the same pass can gather what
-    the answer needs. With `exact`, the objective is quadratic and one step is expected to do.
+    the answer needs.
     """
     fraction, stalled = 1.0, False
-    # Near the minimum each step is about `rate` times the square of the last.
-    rate = 0.0 if exact else 0.25
+    rate = point.rate
     for _ in range(MOST_EVALUATIONS):
         if point.conclusive and (point.change <= tolerance or stalled):
             return point
@@ -52,7 +55,7 @@ def minimise(point: P, advance: Callable[[P, float, bool], Plan[P]], tolerance: 
         trial = yield from advance(point, fraction, last)
         if trial.value <= point.value + point.slack:
             stalled = _ROUNDING >= trial.change > 0.3 * point.change
-            if fraction == 1 and point.change > _ROUNDING and not exact:
+            if fraction == 1 and point.change > _ROUNDING and rate:
                 rate = min(max(trial.change / point.change**2, 0.02), 10.0)
             point, fraction = trial, 1.0
         else:

@@ -18,7 +18,7 @@ MOST_FRAME_ROWS = 60_000
 
 def frame_rows(columns: int) -> int:
     """Rows to handle at a time, so that a frame stays in the processor's cache."""
-    return max(2_000, min(MOST_FRAME_ROWS, _FRAME_BYTES // (8 * max(columns, 1))))
+    return max(6_000, min(MOST_FRAME_ROWS, _FRAME_BYTES // (8 * max(columns, 1))))
 
 
 def part_target(total_rows: int) -> int:

@@ -31,7 +31,7 @@ class Census:
         for codes in x.codes:
             self.cells += np.bincount(codes * np.uint32(3) + states, minlength=self.cells.size).reshape(-1, 3)
         if not family.is_linear:
-            self.reach = np.max([self.reach, x.dense.max(1, initial=0.0), -x.dense.min(1, initial=0.0)], axis=0)
+            self.reach = np.maximum(self.reach, x.dense.reach())
         ones = np.ones(len(y))
         self._sums += [
             total(ones, weights.frequency),

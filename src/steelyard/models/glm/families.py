@@ -54,6 +54,11 @@ class Family(ABC):
     def is_linear(self) -> bool:
         return False
 
+    @property
+    def is_canonical(self) -> bool:
+        """Whether the curvature is the information."""
+        return self.link_name in ("logit", "inverse") or self.name in ("gaussian", "poisson")
+
     @abstractmethod
     def terms(self, y: Floats, eta: Floats) -> Terms: ...
 

@@ -18,7 +18,6 @@ from steelyard.models.contract import Capabilities, Curvature, Gatherer, Scores,
 from steelyard.models.glm.evaluation import State, scores_of
 from steelyard.models.glm.families import FAMILIES, Binomial, Family, NegativeBinomial, Tweedie
 from steelyard.models.glm.null import null_intercept
-from steelyard.models.glm.pilot import pilot
 from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.models.glm.preparation import prepare
 from steelyard.models.glm.search import Search
@@ -33,7 +32,7 @@ _ALIASES["negativebinomial"] = "negative_binomial"
 class GLM:
     """A generalised linear model, fitted by maximum likelihood: link(mean of y) = X b + offset.
 
-    Least squares takes two passes over the data, and other families usually four. Memory depends on
+    Least squares takes two passes over the data, and other families usually three or four. Memory depends on
     the number of coefficients, not rows. See McCullagh and Nelder (1989), *Generalized Linear Models*.
 
     Args:
@@ -121,20 +120,15 @@ class _Recipe:
         return columns_of([self.formula.outcome, *terms, *self.roles.values()])
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]:
-        search, start = yield from self._start(table, gatherer, workspace)
-        final = yield from search.run(start)
-        null_deviance = yield from search.null.finish(search.encoder.view, final.state.family)
-        return self._solution(search, final, null_deviance)
-
-    def _start(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[tuple[Search, State]]:
         prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)
         columns = prepared.encoder.design.columns
         coefficients = np.zeros(columns.layout.width)
         if columns.has_constant and prepared.glimpse:
             coefficients[0] = null_intercept(prepared.glimpse, self.family)
-        null = State(self.family, coefficients)
-        start = (yield from pilot(prepared.sample, null, self.estimates_theta)) if prepared.sample else null
-        return Search(prepared.encoder, null, gatherer, self.estimates_theta), start
+        search = Search(prepared.encoder, State(self.family, coefficients), gatherer, self.estimates_theta)
+        final = yield from search.run(prepared.sample)
+        null_deviance = yield from search.null.finish(search.encoder.view, final.state.family)
+        return self._solution(search, final, null_deviance)
 
     def _solution(self, search: Search, final: Iterate, null_deviance: float) -> Solution:
         encoder, census, state = search.encoder, search.census, final.moved(1.0)

@@ -21,9 +21,10 @@ from steelyard.models.glm.families import Binomial, Family
 from steelyard.sources.spool import frame_table
 from steelyard.summaries.sample import Sample
 
-_SAMPLE_SHARE = 1 / 32
+_SAMPLE_SHARE = 1 / 8
 _LEAST_SAMPLE = 12_000
-_MOST_SAMPLE_BYTES = 60 * 10**6
+_MOST_SAMPLE = 400_000
+_MOST_SAMPLE_BYTES = 75 * 10**6
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +58,10 @@ def prepare(
         sampled, glimpse = None, (yield from peek(encoder.view))
     if glimpse:
         encoder = replace(encoder, design=encoder.design.centred_on(glimpse.x))
-    return Prepared(encoder, None if sampled is None else replace(encoder, table=frame_table(sampled)), glimpse)
+    workspace.charge(0 if sampled is None else int(sampled.estimated_size()))
+    # The sample is small and is read in place; keeping its blocks would push out those of the table.
+    sample = None if sampled is None else replace(encoder, table=frame_table(sampled), kept=False)
+    return Prepared(encoder, sample, glimpse)
 
 
 def _outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> Plan[Variable]:
@@ -79,12 +83,12 @@ def _outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> 
 
 def _sample(table: Table, columns: tuple[str, ...], wanted: bool) -> Plan[pl.DataFrame | None]:
     rows = sum(table.part_rows)
-    size = min(max(rows * _SAMPLE_SHARE, _LEAST_SAMPLE, 40 * len(columns)), _MOST_SAMPLE_BYTES / (8 * len(columns)))
+    size = min(max(rows * _SAMPLE_SHARE, _LEAST_SAMPLE, 40 * len(columns)), _MOST_SAMPLE, _MOST_SAMPLE_BYTES / (8 * len(columns)))
     if not wanted or rows < 4 * size:
         return None
     view = View(table, (*columns, POSITION), lambda frame: frame)
     sample = yield from summarise(view, lambda: Sample(size / rows), "Surveying the rows")
-    return pl.concat(sample.frames, rechunk=True)
+    return pl.concat(sample.frames)
 
 
 def _check_size(columns: Columns, workspace: Workspace) -> None:

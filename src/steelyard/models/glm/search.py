@@ -14,6 +14,7 @@ from steelyard.models.contract import Curvature, Gatherer
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.evaluation import Evaluation, Probe, State
 from steelyard.models.glm.null import NullFit
+from steelyard.models.glm.pilot import pilot, sharpened
 from steelyard.models.glm.steps import Iterate, iterate_at, objective
 from steelyard.solvers.factorisation import Factorisation, independent_in_order
 from steelyard.solvers.newton import MOST_EVALUATIONS, NotConverged, minimise
@@ -21,8 +22,8 @@ from steelyard.summaries.triangle import Triangle
 
 # Coefficients take the last step, and are exact. Standard errors come from before it, and their relative
 # error is at most a few times this. Where passes are cheap, one more is spent.
-_TOLERANCE, _CHEAP_TOLERANCE = 1e-6, 1e-9
-_CHEAP_ROWS = 400_000
+_TOLERANCE, _CHEAP_TOLERANCE = 5e-5, 1e-8
+_CHEAP_ROWS = 1_500_000
 _SMALL_DATA = 20_000
 # A Gram matrix loses twice the digits that a QR does. Small data can afford to be fussy.
 _LEAST_PIVOT, _SMALL_DATA_PIVOT = 1e-6, 0.05
@@ -40,12 +41,17 @@ class Search:
         self._layout = encoder.design.columns.layout
         self._recession_tolerance = 1e-6
 
-    def run(self, start: State) -> Plan[Iterate]:
+    def run(self, sample: Encoder | None) -> Plan[Iterate]:
+        start = (yield from pilot(sample, self._null_start, self._theta)) if sample else self._null_start
         point = yield from self._begin(start)
+        if start.family.is_linear:
+            point = replace(point, rate=0.0)
+        elif sample and sample.design is self.encoder.design:
+            point = yield from sharpened(sample, point)
         cheap = self.census.stored_rows <= _CHEAP_ROWS
         tolerance = _CHEAP_TOLERANCE if cheap else _TOLERANCE * self._gatherer.tolerance(self.census.rows)
         try:
-            return (yield from minimise(point, self._advance, tolerance, exact=start.family.is_linear))
+            return (yield from minimise(point, self._advance, tolerance))
         except NotConverged:
             raise SteelyardError(
                 f"The fit did not converge in {MOST_EVALUATIONS} passes. Look for extreme values in the outcome "
@@ -126,7 +132,7 @@ class Search:
         width = self._layout.dense
         triangle = yield from summarise_as(
             self.encoder.view,
-            lambda rows: (rows.x.dense, weighted(np.ones(len(rows)), rows.weights.all)),
+            lambda rows: (rows.x.dense.array(), weighted(np.ones(len(rows)), rows.weights.all)),
             lambda: Triangle(width),
             "Telling similar columns apart",
         )
@@ -188,7 +194,7 @@ class Search:
         conclusive = self._gatherer.accepts(evaluation.rider, point.change)
         if not point.evaluation.probe.last:
             self._observed = point.factors
-        if factors.rank == self._observed.rank:
+        if not state.family.is_canonical and factors.rank == self._observed.rank:
             # The expected information is for the error bars; the observed one steps better.
             trial = replace(iterate_at(evaluation, self._observed, self._reach), factors=factors)
         return replace(trial, conclusive=conclusive)

@@ -23,6 +23,7 @@ class Iterate:
     theta_step: float = 0.0
     slack: float = 0.0
     change: float = np.inf
+    rate: float = 0.25
     conclusive: bool = False
 
     def moved(self, fraction: float) -> State:

@@ -41,7 +41,7 @@ class Clustered(Inference):
 
     def tolerance(self, rows: float) -> float:
         # A cluster's score adds up its rows' errors, but its own size grows only as their root.
-        return 1.0 if self._index is None else min(1.0, len(self._index) / rows**0.5)
+        return 1.0 if self._index is None else min(1.0, 0.1 * len(self._index) / rows**0.5)
 
     def summary(self, curvature: Curvature) -> Callable[[], Summary[Scores]]:
         layout = curvature.factors.gram.layout

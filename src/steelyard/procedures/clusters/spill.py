@@ -11,7 +11,7 @@ from steelyard.contracts.arrays import Floats, Indices
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.weights import Weights, weighted
 from steelyard.kernels.keys import GOLDEN
-from steelyard.kernels.matrix import Layout, Matrix
+from steelyard.kernels.matrix import Dense, Layout, Matrix
 from steelyard.models.contract import Scores
 
 _BUCKET_BYTES = 12 * 10**6
@@ -55,7 +55,7 @@ class Spill:
             weighted(scores.score, counts),
             weighted(scores.information, counts),
         ]
-        lines = [*leading, *x.dense, *x.codes, *x.values]
+        lines = [*leading, *x.dense.array(), *x.codes, *x.values]
         fields = len(lines)
         # Where each sorted row's first field goes, and how far apart its fields lie.
         sizes = np.repeat(np.diff(starts), np.diff(starts))
@@ -87,7 +87,7 @@ class Spill:
     def _scores(self, lines: Floats) -> Scores:
         ends = np.cumsum([_LEADING, self._layout.dense, len(self._layout.slots)])
         (keys, score, information), dense, codes, values = np.split(lines, ends)
-        x = Matrix(self._layout, dense, codes.astype(np.uint32), values)
+        x = Matrix(self._layout, Dense(dense), codes.astype(np.uint32), values)
         return Scores(x, score, information, Weights(), keys.view(np.uint64))
 
     def discard(self) -> None:

@@ -9,7 +9,7 @@ from scipy import sparse
 from steelyard.contracts.arrays import Codes, Flags, Floats, Keys
 from steelyard.design.weights import weighted
 from steelyard.kernels.keys import KeyIndex
-from steelyard.kernels.matrix import Layout, Matrix
+from steelyard.kernels.matrix import Dense, Layout, Matrix
 from steelyard.models.contract import Curvature, Scores
 from steelyard.solvers.factorisation import Factorisation
 
@@ -100,7 +100,7 @@ class ClusterSums:
         if self._factors:
             information = weighted(scores.information, counts)
             self._sums[1].add(x.own_products(self._factors.inverse).squared(), information, numbers, clusters)
-            levels = Matrix(x.layout, x.dense[:1], x.codes, x.values**2)
+            levels = Matrix(x.layout, Dense(np.zeros((1, len(x)))), x.codes, x.values**2)
             self._sums[2].add(levels, information, numbers, clusters)
 
     def merge(self, other: Self) -> None:
