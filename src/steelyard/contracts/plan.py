@@ -82,6 +82,15 @@ def run_tasks(work: Sequence[Callable[[], M]], label: str) -> Plan[M]:
     return (yield Tasks(work, label))
 
 
+def without_requests(plan: Plan[T]) -> T:
+    """The result of a plan that has its data at hand."""
+    try:
+        next(plan)
+    except StopIteration as finished:
+        return finished.value
+    raise RuntimeError("the plan asked for data")
+
+
 class _Mapped:
     def __init__(self, convert: Callable[[Any], Any], new: Callable[[], Summary[Any]]) -> None:
         self._convert = convert

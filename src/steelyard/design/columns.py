@@ -18,12 +18,8 @@ from steelyard.design.formula import Term
 from steelyard.design.variables import Variable
 from steelyard.kernels.matrix import Layout
 
-_SQUARES_AT_ONCE = 6
-
-
-def model_bytes(width: int) -> int:
-    """Peak memory for the covariance of this many coefficients."""
-    return _SQUARES_AT_ONCE * 8 * width**2
+# Sums in every thread, their factorisation, and the meat.
+_COPIES_AT_ONCE = 10
 
 
 @dataclass(frozen=True)
@@ -125,6 +121,11 @@ class Columns:
     @cached_property
     def layout(self) -> Layout:
         return Layout(len(self.dense), tuple(prod(self.shape(slot)) for slot in self.slots))
+
+    @property
+    def bytes_needed(self) -> int:
+        """Roughly, for the matrices of a fit."""
+        return _COPIES_AT_ONCE * 8 * self.layout.width * self.layout.corner
 
     @cached_property
     def starts(self) -> dict[Product, int]:

@@ -87,7 +87,9 @@ class Design:
                 np.subtract(multiply(slot), self.shifts[width + place], out=entries[place])
         x = Matrix(columns.layout, dense, codes, entries)
         usable &= x.finite_rows()
-        return Encoded(x if self.triangle is None or not rows else replace(x, dense=self._rotate(dense)), usable, places)
+        return Encoded(
+            x if self.triangle is None or not rows else replace(x, dense=self._rotate(dense)), usable, places
+        )
 
     def _cells(self, slot: Product, places: dict[int, Codes]) -> Codes:
         cells = places[slot.factors[0]]

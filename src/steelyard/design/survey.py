@@ -11,13 +11,11 @@ from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import Plan, View, summarise
 from steelyard.contracts.source import Table
-from steelyard.contracts.workspace import format_bytes
 from steelyard.design import syntax
-from steelyard.design.columns import model_bytes
 from steelyard.design.curves import Weighted
 from steelyard.design.expression import Expression
-from steelyard.design.program import Program
 from steelyard.design.formula import MOST_COEFFICIENTS
+from steelyard.design.program import Program
 from steelyard.design.variables import LEVEL_TYPES, Levels, Variable, as_labels, level_type
 from steelyard.design.weights import check_counts
 from steelyard.sources.text_types import GAPS
@@ -75,8 +73,8 @@ class Survey:
             _check_meant_as_factor(variable.name, found)
         if distinct.overflowed:
             raise SteelyardError(
-                f"{quoted(variable.name)} has more than {MOST_COEFFICIENTS:,} levels, and as a factor would need "
-                f"over {format_bytes(model_bytes(MOST_COEFFICIENTS))}. Remove an id, or pass it as cluster=."
+                f"{quoted(variable.name)} has more than {MOST_COEFFICIENTS:,} levels, which is the limit for a "
+                "factor. If it is an id, remove it or pass it as cluster=; otherwise merge its rare levels."
             )
         if found.is_empty():
             raise SteelyardError(f"No usable rows: {quoted(variable.name)} has no values.")

@@ -55,16 +55,22 @@ def add_transposed_times(addresses: Indices, shifts: Floats, vector: Floats, out
 @kernel
 def raise_to_sizes(addresses: Indices, shifts: Floats, rows: int, out: Floats) -> None:
     for j in range(len(addresses)):
-        x, shift, largest = carray(floats_at(addresses[j]), rows), shifts[j], 0
+        x, shift, largest = carray(floats_at(addresses[j]), rows), shifts[j], np.int64(0)
         # Positive floats sort as their bits do, and only an integer maximum vectorises.
         for i in range(rows):
-            largest = max(largest, np.float64(abs(x[i] - shift)).view(np.int64))
+            bits = np.float64(abs(x[i] - shift)).view(np.int64)
+            largest = bits if bits > largest else largest
         out[j] = max(out[j], np.int64(largest).view(np.float64))
 
 
 @kernel
 def add_gram(
-    addresses: Indices, shifts: Floats, codes: Codes, values: Floats, weights: Floats, out: tuple[Floats, Floats, Floats]
+    addresses: Indices,
+    shifts: Floats,
+    codes: Codes,
+    values: Floats,
+    weights: Floats,
+    out: tuple[Floats, Floats, Floats],
 ) -> None:
     """X'diag(w)X into (square, lower, diagonal).
 
@@ -161,13 +167,14 @@ def add_lookups(codes: Codes, values: Floats, vector: Floats, out: Floats) -> No
 
 
 @kernel
-def add_slot_lookups(codes: Codes, values: Floats, square: Floats, out: Floats) -> None:
-    """out[k, i] += the slots' share of square[codes[k, i]] @ X[i]."""
+def add_slot_lookups(codes: Codes, values: Floats, left: Floats, top: Floats, diagonal: Floats, out: Floats) -> None:
+    """out[k, i] += the slots' share of square[codes[k, i]] @ X[i], given the square's `Window`."""
     for k in range(len(codes)):
         for other in range(len(codes)):
-            mine, theirs, total = codes[k], codes[other], out[k]
+            mine, theirs, total, square = codes[k], codes[other], out[k], left if other < k else top
             for i in range(len(total)):
-                total[i] += square[mine[i], theirs[i]] * (values[other, i] if len(values) else 1.0)
+                entry = diagonal[mine[i]] if other == k else square[mine[i], theirs[i]]
+                total[i] += entry * values[other, i] if len(values) else entry
 
 
 @kernel

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from scipy import sparse
 
 from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
 from steelyard.kernels import loops
@@ -34,6 +35,21 @@ class Layout:
     def corner(self) -> int:
         """Columns before the last slot. Past these, X'WX is diagonal."""
         return self.starts[-2] if self.slots else self.dense
+
+
+@dataclass(frozen=True, eq=False)
+class Window:
+    """The entries of a square that a row of X can meet, since it uses one column of the last slot."""
+
+    left: Floats
+    """Its first `corner` columns."""
+    top: Floats
+    """Its first `corner` lines."""
+    diagonal: Floats
+
+    @classmethod
+    def symmetric(cls, left: Floats, diagonal: Floats) -> "Window":
+        return cls(np.ascontiguousarray(left), np.ascontiguousarray(left.T), diagonal)
 
 
 class Dense:
@@ -117,13 +133,10 @@ class Matrix:
         loops.add_lookups(self.codes, self.values, vector, product)
         return product
 
-    def times_matrix(self, matrix: Floats) -> Floats:
-        """X @ matrix."""
-        product = self.dense.array().T @ matrix[: self.layout.dense]
-        for slot, codes in enumerate(self.codes):
-            looked_up = matrix.take(codes, 0)
-            product += looked_up * self.values[slot][:, None] if len(self.values) else looked_up
-        return product
+    def to_sparse(self) -> sparse.csr_array:
+        entries, columns = self.entries()
+        starts = len(entries) * np.arange(len(self) + 1)
+        return sparse.csr_array((entries.T.ravel(), columns.T.ravel(), starts), (len(self), self.layout.width))
 
     def transposed_times(self, vector: Floats) -> Floats:
         """X' @ vector."""
@@ -161,29 +174,29 @@ class Matrix:
             for slot, codes in enumerate(self.codes):
                 loops.add_by_two_codes(groups, codes, self._in_slot(slot, weights), out)
 
-    def own_products(self, square: Floats) -> "Matrix":
+    def own_products(self, square: Window) -> "Matrix":
         """X @ square.T, at the places where X stores an entry and nowhere else."""
         width = self.layout.dense
-        dense, values = square[:width, :width] @ self.dense.array(), np.zeros(self.codes.shape)
+        dense, values = square.left[:width, :width] @ self.dense.array(), np.zeros(self.codes.shape)
         if len(self.codes):
-            for line, products in zip(square, dense, strict=False):
+            for line, products in zip(square.top, dense, strict=False):
                 loops.add_lookups(self.codes, self.values, line, products)
-            loops.add_dense_lookups(*self.dense.located, self.codes, square, np.empty(0), values)
-            loops.add_slot_lookups(self.codes, self.values, square, values)
+            loops.add_dense_lookups(*self.dense.located, self.codes, square.left, np.empty(0), values)
+            loops.add_slot_lookups(self.codes, self.values, square.left, square.top, square.diagonal, values)
         return Matrix(self.layout, Dense(dense), self.codes, values)
 
-    def quadratic_forms(self, square: Floats) -> Floats:
+    def quadratic_forms(self, square: Window) -> Floats:
         """The diagonal of X @ square @ X', for a symmetric square."""
         width = self.layout.dense
-        forms, products = np.zeros(len(self)), np.zeros(self.codes.shape)
+        forms, products = np.zeros(len(self) if width <= _NARROW else 0), np.zeros(self.codes.shape)
         if width <= _NARROW or len(self.codes):
-            loops.add_dense_lookups(*self.dense.located, self.codes, square, forms[: len(self) * (width <= _NARROW)], products)
+            loops.add_dense_lookups(*self.dense.located, self.codes, square.left, forms, products)
         if width > _NARROW and len(self):
-            corner = np.ascontiguousarray(square[:width, :width])
+            corner = np.ascontiguousarray(square.left[:width, :width])
             forms = np.concatenate([np.einsum("ji,ji->i", corner @ p, p) for p in self._panels(np.ones(len(self)))])
         # By symmetry, dense-by-slot terms are met twice.
         products *= 2
-        loops.add_slot_lookups(self.codes, self.values, square, products)
+        loops.add_slot_lookups(self.codes, self.values, square.left, square.top, square.diagonal, products)
         for slot, line in enumerate(products):
             forms += self._in_slot(slot, line)
         return forms

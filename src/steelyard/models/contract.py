@@ -43,6 +43,10 @@ class Scores:
     clusters: Keys | None
 
 
+Revisit = Callable[[Callable[[], Summary[Scores]], str], Plan[Any]]
+"""Another pass over the scores, given a summary and a label."""
+
+
 @dataclass(frozen=True, eq=False)
 class Curvature:
     """The information matrix in the working basis, and the way from there to the user's coefficients."""
@@ -53,7 +57,7 @@ class Curvature:
     @cached_property
     def variances(self) -> Floats:
         """Of the user's coefficients, for a dispersion of one."""
-        return self.factors.variances(self.basis)
+        return self.factors.inverse.variances(self.basis)
 
 
 class Gatherer(Protocol):
@@ -68,8 +72,11 @@ class Gatherer(Protocol):
     def summary(self, curvature: Curvature) -> Callable[[], Summary[Scores]] | None:
         """`curvature` is from the pass before, and so is slightly out of date."""
 
-    def accepts(self, gathered: Any, drift: float) -> bool:
-        """Whether it did no harm that the curvature was out by the relative amount `drift`."""
+    def allowed_drift(self, leverage: float, gathered: Any = None) -> float:
+        """How far out of date the curvature may be, as a share of itself.
+
+        `leverage` is a guess at the largest; what was `gathered`, if anything yet, may know better.
+        """
 
 
 class Spread(Protocol):
@@ -141,8 +148,7 @@ class Solution:
     rows_used: int
     dropped: dict[str, int]
     gathered: Any
-    revisit: Callable[[Callable[[], Summary[Scores]], str], Plan[Any]]
-    """Another pass over the scores."""
+    revisit: Revisit
     notes: list[str] = field(default_factory=list)
 
 

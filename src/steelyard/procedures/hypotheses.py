@@ -131,7 +131,9 @@ def wald(
     working = matrix @ basis
     results = []
     for covariance in uncertainty.cautious if thin else (uncertainty.covariance,):
-        square = working @ (working @ covariance).T
+        square = np.hstack(
+            [working @ covariance.times(working[at : at + 256].T.toarray()) for at in range(0, len(gaps), 256)]
+        )
         results.append((_distance(square, gaps), float(np.sqrt(max(square[0, 0], 0)))))
     count = len(gaps)
     distances = [distance for distance, _ in results if distance is not None]

@@ -1,5 +1,6 @@
 """The kinds of error bar, and the simple ones among them."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Self
@@ -10,7 +11,8 @@ from steelyard.design.rows import Roles
 from steelyard.design.weights import weighted
 from steelyard.kernels.matrix import Layout
 from steelyard.models.contract import Curvature, Scores, Solution
-from steelyard.procedures.uncertainty import Uncertainty, plain, sandwich
+from steelyard.procedures.uncertainty import Uncertainty, plain
+from steelyard.solvers.inverse import Sandwich
 from steelyard.summaries.gram import Gram
 
 
@@ -26,8 +28,8 @@ class Inference:
     def summary(self, curvature: Curvature) -> Callable[[], Summary[Scores]] | None:
         return None
 
-    def accepts(self, gathered: Any, drift: float) -> bool:
-        return True
+    def allowed_drift(self, leverage: float, gathered: Any = None) -> float:
+        return math.inf
 
     def finish(self, solution: Solution) -> Plan[Uncertainty | None]:
         yield from ()
@@ -40,7 +42,7 @@ class Inference:
 class Classical(Inference):
     def _conclude(self, solution: Solution) -> Uncertainty:
         dispersion = 1.0 if solution.dispersion is None else solution.dispersion
-        return plain(solution, "classical errors", dispersion * solution.curvature.factors.inverse)
+        return plain(solution, "classical errors", Sandwich(solution.curvature.factors.inverse, None, dispersion))
 
 
 class Meat:
@@ -66,4 +68,6 @@ class Robust(Inference):
 
 def hc1(solution: Solution, meat: Meat) -> Uncertainty:
     scale = solution.rows / max(solution.rows - solution.rank, 1)
-    return plain(solution, "robust errors (HC1)", sandwich(solution.curvature.factors, meat.gram, scale))
+    return plain(
+        solution, "robust errors (HC1)", Sandwich(solution.curvature.factors.inverse, meat.gram.whole(), scale)
+    )

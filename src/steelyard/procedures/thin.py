@@ -16,51 +16,48 @@ from scipy import sparse
 from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.plan import Summary
 from steelyard.design.weights import product, weighted
-from steelyard.kernels.matrix import Matrix
+from steelyard.kernels.matrix import Matrix, Window
 from steelyard.models.contract import Curvature, Scores, Solution
 from steelyard.procedures.inference import Inference, Meat, hc1
-from steelyard.procedures.uncertainty import Uncertainty, sandwich, user_variances
+from steelyard.procedures.uncertainty import Uncertainty
+from steelyard.solvers.inverse import Sandwich
 from steelyard.summaries.gram import Gram
 
 THIN_ROWS = 500
 # Shares below this change 1 / df by less than it, and HC2 by less than that fraction.
-_NEGLIGIBLE = 2e-4
-_DECISIVE = 1 - 1e-7
+_NEGLIGIBLE = 1e-3
+# A row of this leverage is fitted whatever its outcome, so its residual says nothing of its error.
+_DECISIVE = 0.999
+_DECIDED_SHARE = 0.01
 _ENTRIES_AT_ONCE = 1_000_000
 
 
 class _Influence:
-    """Matrices that turn a row into its shares of the coefficients' variances. Made only if needed."""
+    """What turns a row into its shares of the coefficients' variances. Made only if needed."""
 
     def __init__(self, curvature: Curvature) -> None:
-        self.curvature = curvature
+        self.inverse = curvature.factors.inverse
+        variances = curvature.variances
+        self._unit_basis = sparse.diags_array(np.where(variances > 0, variances**-0.5, 0.0)) @ curvature.basis
 
     @cached_property
-    def _unit_basis(self) -> sparse.csr_array:
-        variances = self.curvature.variances
-        return sparse.diags_array(np.where(variances > 0, variances**-0.5, 0.0)) @ self.curvature.basis
+    def own(self) -> Window:
+        return self.inverse.window_after(self._unit_basis)
 
     @cached_property
-    def by_coefficient(self) -> Floats:
-        return np.ascontiguousarray(self._unit_basis @ self.curvature.factors.inverse)
-
-    @cached_property
-    def by_column(self) -> Floats:
-        return np.ascontiguousarray(self.by_coefficient.T)
-
-    @cached_property
-    def summed(self) -> Floats:
+    def summed(self) -> Window:
         """Its quadratic form is a row's shares added over all coefficients."""
-        square = self._unit_basis.T @ self.by_coefficient
-        for start in range(0, len(square), 512):
-            square[:, start : start + 512] = self.curvature.factors.solve(square[:, start : start + 512])
-        return square
+        return Sandwich(self.inverse, sparse.csr_array(self._unit_basis.T @ self._unit_basis)).window
+
+    def on_all(self, x: Matrix) -> Floats:
+        """One line a coefficient, and one column a row."""
+        return self._unit_basis @ self.inverse.times(x.to_sparse().T.toarray())
 
 
 class Leverages:
     def __init__(self, influence: _Influence) -> None:
         self._influence = influence
-        self._layout = layout = influence.curvature.factors.gram.layout
+        self._layout = layout = influence.inverse.layout
         self.meat = Meat(layout)
         self.extra = Gram(layout)
         """What HC2 adds to the meat."""
@@ -75,7 +72,7 @@ class Leverages:
         x, counts, sampling = scores.x, scores.weights.frequency, scores.weights.sampling
         if sampling is not None:
             self.sampled.update((x, weighted(scores.information * sampling, counts)))
-        leverage = scores.information * x.quadratic_forms(self._influence.curvature.factors.inverse)
+        leverage = scores.information * x.quadratic_forms(self._influence.inverse.window)
         rows = np.flatnonzero(leverage > _NEGLIGIBLE)
         if not len(rows):
             return
@@ -90,20 +87,17 @@ class Leverages:
 
     def _add_shares(self, x: Matrix, information: Floats, weights: Floats, decisive: Flags) -> None:
         """A row mostly informs its own columns. Only the others, such as a reference level's, cost a full row."""
-        influence = self._influence
-        own = x.own_products(influence.by_coefficient).squared()
-        foreign = information * (x.quadratic_forms(influence.summed) - own.times(np.ones(self._layout.width)))
-        spreads = decisive | (foreign > _NEGLIGIBLE)
+        influence, width = self._influence, self._layout.width
+        own = x.own_products(influence.own).squared()
+        spreads = decisive.copy()
+        if self._layout.slots:
+            spreads |= information * (x.quadratic_forms(influence.summed) - own.times(np.ones(width))) > _NEGLIGIBLE
         self.fourth_powers += own.squared().transposed_times(weights * ~spreads)
-        rows, step = np.flatnonzero(spreads), max(1, _ENTRIES_AT_ONCE // self._layout.width)
+        rows, step = np.flatnonzero(spreads), max(1, _ENTRIES_AT_ONCE // width)
         for batch in (rows[start : start + step] for start in range(0, len(rows), step)):
-            squares = x.take(batch).times_matrix(influence.by_column) ** 2
-            self.fourth_powers += weights[batch] @ squares**2
-            self.decided |= (information[batch] * decisive[batch]) @ squares > 1e-7
-
-    def release(self) -> None:
-        """Free the large matrices that only `update` needs."""
-        del self._influence
+            squares = influence.on_all(x.take(batch)) ** 2
+            self.fourth_powers += squares**2 @ weights[batch]
+            self.decided |= squares @ (information[batch] * decisive[batch]) > _DECIDED_SHARE
 
     def merge(self, other: Self) -> None:
         self.meat.merge(other.meat)
@@ -118,31 +112,31 @@ class RobustWithThinTerms(Inference):
     def summary(self, curvature: Curvature) -> Callable[[], Summary[Scores]]:
         return partial(Leverages, _Influence(curvature))
 
-    def accepts(self, gathered: Leverages, drift: float) -> bool:
-        # An error in a leverage matters in proportion to its size, and most of all near one.
-        return drift <= 1e-8 or drift * gathered.greatest <= 1e-5 * (1 - gathered.greatest)
+    def allowed_drift(self, leverage: float, gathered: Leverages | None = None) -> float:
+        # A leverage is out by its own size times the drift, and negligible ones are not used at all.
+        greatest = leverage if gathered is None else gathered.greatest
+        return 1e-4 / greatest if greatest > _NEGLIGIBLE else np.inf
 
     def _conclude(self, solution: Solution) -> Uncertainty:
         found: Leverages = solution.gathered
-        found.release()
-        factors, basis = solution.curvature.factors, solution.curvature.basis
+        inverse, basis = solution.curvature.factors.inverse, solution.curvature.basis
         result = hc1(solution, found.meat)
         if not found.greatest:
             return result
         sampled = bool(found.sampled.diagonal.any())
-        expected = sandwich(factors, found.sampled) if sampled else factors.inverse
-        squares = user_variances(basis, expected) / solution.curvature.variances if sampled else 1.0
+        expected = Sandwich(inverse, found.sampled.whole() if sampled else None)
+        squares = expected.variances(basis) / solution.curvature.variances if sampled else 1.0
         df = np.maximum(squares**2 / found.fourth_powers - 1, 1.0)
         thin = (df < THIN_ROWS) & (solution.curvature.variances > 0)
         if not thin.any():
             return result
-        hc2 = sandwich(factors, found.meat.gram.plus(found.extra))
+        hc2 = Sandwich(inverse, found.meat.gram.plus(found.extra).whole())
         return replace(
             result,
             method="robust errors (HC1), widened for terms that rest on few rows",
             df=np.where(thin, np.minimum(df, result.df), result.df),
             thin=thin,
-            cautious=(hc2, solution.cautious_dispersion * expected),
+            cautious=(hc2, replace(expected, scale=solution.cautious_dispersion)),
             withheld=dict.fromkeys(
                 np.flatnonzero(found.decided).tolist(), "one row decides it, so its error is unknown"
             ),

@@ -9,10 +9,7 @@ from scipy import sparse
 from steelyard.contracts.arrays import Flags, Floats
 from steelyard.kernels.matrix import Matrix
 from steelyard.models.contract import Solution
-from steelyard.solvers.factorisation import Factorisation
-from steelyard.summaries.gram import Gram
-
-_BATCH = 512
+from steelyard.solvers.inverse import Sandwich
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,60 +17,43 @@ class Uncertainty:
     """Covariances are in the working basis. Arrays of one dimension are by stored column."""
 
     method: str
-    covariance: Floats
+    covariance: Sandwich
     df: Floats
     residual_df: float
     thin: Flags
     """Coefficients that rest on so few rows that the widest of the `cautious` covariances applies."""
-    cautious: tuple[Floats, ...] = ()
+    cautious: tuple[Sandwich, ...] = ()
     withheld: Mapping[int, str] = field(default_factory=dict)
     clusters: int | None = None
 
     def standard_errors(self, basis: sparse.csr_array) -> Floats:
-        variances = user_variances(basis, self.covariance)
+        variances = self.covariance.variances(basis)
         if self.cautious:
-            widest = np.max([user_variances(basis, covariance) for covariance in self.cautious], axis=0)
+            widest = np.max([covariance.variances(basis) for covariance in self.cautious], axis=0)
             variances = np.where(self.thin, widest, variances)
         return np.sqrt(variances)
 
     def of_rows(self, x: Matrix) -> tuple[Floats, Floats]:
-        variances = x.quadratic_forms(self.covariance)
+        variances = x.quadratic_forms(self.covariance.window)
         df = np.full(len(x), self.df.max())
         unreliable = np.zeros(len(self.df))
         unreliable[list(self.withheld)] = 1.0
         if self.df.min() < self.df.max() or self.withheld:
             # Each coefficient lends a row its degrees of freedom in proportion to the variance it brings.
-            squares, own = x.squared(), (self.cautious or (self.covariance,))[-1].diagonal().copy()
+            squares, own = x.squared(), (self.cautious or (self.covariance,))[-1].window.diagonal
             whole = squares.times(own)
             df = np.where(whole > 0, whole / squares.times(own / self.df), df)
             if self.cautious:
-                widest = np.max([x.quadratic_forms(covariance) for covariance in self.cautious], axis=0)
+                widest = np.max([x.quadratic_forms(covariance.window) for covariance in self.cautious], axis=0)
                 variances = np.where(squares.times(own * self.thin) > 0.01 * whole, widest, variances)
             variances[squares.times(unreliable) > 0] = np.nan
         return np.sqrt(np.maximum(variances, 0)), df
 
 
-def user_variances(basis: sparse.csr_array, covariance: Floats) -> Floats:
-    """The diagonal of basis @ covariance @ basis.T."""
-    batches = (basis[start : start + _BATCH] for start in range(0, len(covariance), _BATCH))
-    return np.maximum(np.concatenate([rows.multiply(rows @ covariance).sum(axis=1) for rows in batches]), 0)
-
-
-def sandwich(factors: Factorisation, meat: Gram | Floats, scale: float = 1.0) -> Floats:
-    """scale * inverse @ meat @ inverse, a few columns at a time to spare memory. A dense meat is overwritten."""
-    square = meat.dense() if isinstance(meat, Gram) else meat
-    batches = [slice(start, start + _BATCH) for start in range(0, len(square), _BATCH)]
-    for batch in batches:
-        square[:, batch] = factors.solve(square[:, batch])
-    for batch in batches:
-        square[batch] = scale * factors.solve(square[batch].T).T
-    return square
-
-
-def plain(solution: Solution, method: str, covariance: Floats, df: float | None = None) -> Uncertainty:
+def plain(solution: Solution, method: str, covariance: Sandwich, df: float | None = None) -> Uncertainty:
     """With the same degrees of freedom for all: by default the residual ones, if a dispersion was estimated."""
     residual = solution.rows - solution.rank
     if df is None:
         df = np.inf if solution.dispersion is None else residual
-    width = len(covariance)
+    width = len(solution.estimates)
     return Uncertainty(method, covariance, np.full(width, max(df, 1.0)), residual, np.zeros(width, bool))

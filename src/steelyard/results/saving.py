@@ -10,10 +10,12 @@ from scipy import sparse
 
 from steelyard.design.columns import Coefficients
 from steelyard.design.records import array
+from steelyard.kernels.matrix import Layout
 from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.archive import damaged, read_archive, write_archive
 from steelyard.results.fit import Account, Fit
+from steelyard.solvers.inverse import Inverse, Sandwich, Square
 
 _PREDICTORS = {kind.kind: kind for kind in (GLMPredictor,)}
 
@@ -26,9 +28,9 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         "predictor": fit._predictor.to_record(),
         "coefficients": asdict(fit._coefficients),
         "working": fit._working,
-        "basis": {"data": basis.data, "indices": basis.indices, "indptr": basis.indptr},
+        "basis": _square_to_record(basis),
         "inestimable": fit._inestimable,
-        "uncertainty": spread and vars(spread),
+        "uncertainty": spread and _uncertainty_to_record(spread),
     }
     write_archive(record, path, fit._inputs)
 
@@ -48,10 +50,8 @@ def load(path: str | os.PathLike[str]) -> Fit:
 
 def _from_record(record: dict[str, Any]) -> Fit:
     predictor = _PREDICTORS[record["model"]].from_record(record["predictor"])
-    width = predictor.design.columns.layout.width
-    stored = record["basis"]
-    basis = sparse.csr_array((stored["data"], stored["indices"], stored["indptr"]), shape=(width, width))
-    basis.check_format(full_check=True)
+    layout = predictor.design.columns.layout
+    width = layout.width
     coefficients = Coefficients(**record["coefficients"])
     array(coefficients.columns, (len(coefficients.terms),), np.int64)
     return Fit(
@@ -59,9 +59,9 @@ def _from_record(record: dict[str, Any]) -> Fit:
         predictor,
         coefficients,
         array(record["working"], (width,)),
-        basis,
+        sparse.csr_array(_square(record["basis"], width)),
         _by_column(record["inestimable"]),
-        record["uncertainty"] and _uncertainty(record["uncertainty"], width),
+        record["uncertainty"] and _uncertainty(record["uncertainty"], layout),
     )
 
 
@@ -69,14 +69,47 @@ def _by_column(notes: dict[str, str]) -> dict[int, str]:
     return {int(column): note for column, note in notes.items()}
 
 
-def _uncertainty(record: dict[str, Any], width: int) -> Uncertainty:
+def _square_to_record(square: Square | None) -> object:
+    if square is None or isinstance(square, np.ndarray):
+        return square
+    rows = sparse.csr_array(square)
+    return {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
+
+
+def _square(record: Any, width: int) -> Square:
+    if not isinstance(record, dict):
+        return array(record, (width, width))
+    square = sparse.csr_array((record["data"], record["indices"], record["indptr"]), (width, width), float)
+    square.check_format(full_check=True)
+    return square
+
+
+def _uncertainty_to_record(uncertainty: Uncertainty) -> dict[str, Any]:
+    def sandwich(covariance: Sandwich) -> dict[str, Any]:
+        return {"meat": _square_to_record(covariance.meat), "scale": np.array(covariance.scale)}
+
+    bread = uncertainty.covariance.bread
+    return vars(uncertainty) | {
+        "bread": {"root": bread.root, "tail": bread.tail},
+        "covariance": sandwich(uncertainty.covariance),
+        "cautious": [sandwich(covariance) for covariance in uncertainty.cautious],
+    }
+
+
+def _uncertainty(record: dict[str, Any], layout: Layout) -> Uncertainty:
+    width, root = layout.width, record["bread"]["root"]
+    bread = Inverse(layout, array(root, (width, root.shape[-1])), array(record["bread"]["tail"], (width,)))
+
+    def sandwich(saved: dict[str, Any]) -> Sandwich:
+        return Sandwich(bread, None if saved["meat"] is None else _square(saved["meat"], width), float(saved["scale"]))
+
     return Uncertainty(
         method=record["method"],
-        covariance=array(record["covariance"], (width, width)),
+        covariance=sandwich(record["covariance"]),
         df=array(record["df"], (width,)),
         residual_df=float(record["residual_df"]),
         thin=array(record["thin"], (width,), bool),
-        cautious=tuple(array(covariance, (width, width)) for covariance in record["cautious"]),
+        cautious=tuple(map(sandwich, record["cautious"])),
         withheld=_by_column(record["withheld"]),
         clusters=record["clusters"] and int(record["clusters"]),
     )

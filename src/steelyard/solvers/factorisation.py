@@ -1,12 +1,11 @@
 """Solving with a Gram matrix, which may be singular."""
 
-from functools import cached_property
-
 import numpy as np
 from scipy import sparse
 from scipy.linalg import lapack
 
 from steelyard.contracts.arrays import Flags, Floats, Indices
+from steelyard.solvers.inverse import Inverse
 from steelyard.summaries.gram import Gram
 
 # A column is dependent when other columns explain all but this share of its sum of squares.
@@ -24,15 +23,16 @@ class Factorisation:
 
     def __init__(self, gram: Gram, active: Flags, sizes: Floats | None = None) -> None:
         self.gram, self.active = gram, active
-        self._split = split = gram.layout.corner
+        split = gram.layout.corner
         self._sizes = sizes = gram.diagonal if sizes is None else sizes
         self.free = active & (gram.diagonal > DEPENDENT * sizes) & (gram.diagonal > 1e-290)
         """The columns that are solved for."""
-        self._tail = np.divide(1, gram.diagonal[split:], out=np.zeros(len(gram.border)), where=self.free[split:])
+        tail = np.divide(1, gram.diagonal, out=np.zeros(len(sizes)), where=self.free & (np.arange(len(sizes)) >= split))
+        tail_root = np.sqrt(tail[split:, None])
 
         head = np.flatnonzero(self.free[:split])
         scale = sizes[head] ** -0.5
-        border = gram.border[:, head] * scale * np.sqrt(self._tail)[:, None]
+        border = gram.border[:, head] * scale * tail_root
         schur = gram.corner()[np.ix_(head, head)] * scale * scale[:, None]
         schur -= border.T @ border
         # LAPACK applies its tolerance from the second pivot on.
@@ -41,38 +41,22 @@ class Factorisation:
         else:
             pivots, rank = np.arange(len(head)) + 1, 0
         order = pivots[:rank] - 1
-        self._head = head[order]
         self.free[head[pivots[rank:] - 1]] = False
         self.least_pivot = float(schur.diagonal()[:rank].min(initial=1.0)) ** 2
         """The smallest share of a free column that the others leave unexplained, roughly."""
-        # The inverse is diag(tail) + root @ root.T.
-        inverse = np.tril(lapack.dtrtri(schur[:rank, :rank], lower=True)[0]).T if rank else np.zeros((0, 0))
-        self._root = np.zeros((gram.layout.width, rank))
-        self._root[self._head] = inverse * scale[order][:, None]
-        self._root[split:] = -(border[:, order] * np.sqrt(self._tail)[:, None]) @ inverse
+
+        triangle = np.tril(lapack.dtrtri(schur[:rank, :rank], lower=True)[0]).T if rank else np.zeros((0, 0))
+        root = np.zeros((len(sizes), rank))
+        root[head[order]] = triangle * scale[order][:, None]
+        root[split:] = -(border[:, order] * tail_root) @ triangle
+        self.inverse = Inverse(gram.layout, root, tail)
 
     @property
     def rank(self) -> int:
         return int(self.free.sum())
 
     def solve(self, right: Floats) -> Floats:
-        """The inverse times a vector or a matrix."""
-        solution = self._root @ (self._root.T @ right)
-        for start in range(0, len(self._tail), _BATCH):
-            rows = slice(self._split + start, self._split + start + _BATCH)
-            solution[rows] += (right[rows].T * self._tail[start : start + _BATCH]).T
-        return solution
-
-    @cached_property
-    def inverse(self) -> Floats:
-        inverse = self._root @ self._root.T
-        tail = np.arange(self._split, len(inverse))
-        inverse[tail, tail] += self._tail
-        return inverse
-
-    def variances(self, basis: sparse.csr_array) -> Floats:
-        """The diagonal of basis @ inverse @ basis.T, without forming the inverse."""
-        return ((basis @ self._root) ** 2).sum(1) + basis.power(2) @ np.pad(self._tail, (self._split, 0))
+        return self.inverse.times(right)
 
     def dependence(self, columns: Indices) -> sparse.csr_array:
         """For each column, one unit of it less its regression on the free columns."""

@@ -99,11 +99,19 @@ class _RowGroups:
             ) as opened,
         ):
             rows = 0
-            for batch in opened.iter_batches(frame_rows(len(columns)), self.groups, names, use_threads=threads):
+            for batch in self._batches(opened, names, frame_rows(len(columns)), threads):
                 rows += batch.num_rows
                 yield _to_frame(batch)
             if rows != self.rows:
                 raise OSError(f"its footer promises {self.rows:,} rows where {rows:,} were found")
+
+    def _batches(self, opened: Any, names: Sequence[str], rows: int, threads: bool) -> Iterator[Any]:
+        sizes = [opened.metadata.row_group(group).num_rows for group in self.groups]
+        if len(sizes) == 1 or max(sizes) > rows:
+            return opened.iter_batches(rows, self.groups, names, use_threads=threads)
+        # Batches would stop at the end of every small group, where the dictionaries change.
+        runs = (self.groups[run.start : run.stop] for run, _ in _runs(sizes, rows))
+        return (opened.read_row_groups(run, names, use_threads=threads) for run in runs)
 
 
 def _to_frame(batch: Any) -> pl.DataFrame:
@@ -114,6 +122,8 @@ def _to_frame(batch: Any) -> pl.DataFrame:
     found = {series.name: series for series in pl.DataFrame(batch.drop_columns(coded)).get_columns()}
     for name in coded:
         values = batch.column(name)
+        if isinstance(values, pa.ChunkedArray):
+            values = values.combine_chunks()
         indices = values.indices.view(pa.uint32()) if values.indices.type == pa.int32() else values.indices
         found[name] = pl.Series(name, values.dictionary)[pl.Series(indices)]
     return pl.DataFrame([found[name] for name in batch.schema.names])

@@ -3,6 +3,7 @@
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from steelyard.contracts.arrays import Floats
 from steelyard.kernels.matrix import Layout, Matrix
@@ -54,11 +55,13 @@ class Gram:
         np.fill_diagonal(square, self.diagonal[:size])
         return square
 
-    def dense(self) -> Floats:
+    def whole(self) -> Floats | sparse.csr_array:
+        """As an ordinary matrix; a sparse one where the diagonal block is most of it."""
         size = self.layout.corner
-        square = np.diag(self.diagonal)
-        square[:size, :size], square[size:, :size], square[:size, size:] = (self.corner(), self.border, self.border.T)
-        return square
+        tail = sparse.diags_array(self.diagonal[size:])
+        if 4 * size > self.layout.width:
+            return np.block([[self.corner(), self.border.T], [self.border, tail.toarray()]])
+        return sparse.block_array([[self.corner(), self.border.T], [self.border, tail]], format="csr")
 
     def times(self, other: Floats) -> Floats:
         """The product with a vector or a matrix."""

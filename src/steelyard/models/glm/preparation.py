@@ -10,7 +10,7 @@ from steelyard.contracts.errors import SteelyardError, listed, quoted
 from steelyard.contracts.plan import Plan, View, peek, summarise, together
 from steelyard.contracts.source import POSITION, Table
 from steelyard.contracts.workspace import Workspace, format_bytes
-from steelyard.design.columns import Columns, model_bytes
+from steelyard.design.columns import Columns
 from steelyard.design.design import Design
 from steelyard.design.formula import MOST_COEFFICIENTS, Formula
 from steelyard.design.rows import Encoder, Roles, Rows, columns_of
@@ -83,7 +83,11 @@ def _outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> 
 
 def _sample(table: Table, columns: tuple[str, ...], wanted: bool) -> Plan[pl.DataFrame | None]:
     rows = sum(table.part_rows)
-    size = min(max(rows * _SAMPLE_SHARE, _LEAST_SAMPLE, 40 * len(columns)), _MOST_SAMPLE, _MOST_SAMPLE_BYTES / (8 * len(columns)))
+    size = min(
+        max(rows * _SAMPLE_SHARE, _LEAST_SAMPLE, 40 * len(columns)),
+        _MOST_SAMPLE,
+        _MOST_SAMPLE_BYTES / (8 * len(columns)),
+    )
     if not wanted or rows < 4 * size:
         return None
     view = View(table, (*columns, POSITION), lambda frame: frame)
@@ -94,19 +98,17 @@ def _sample(table: Table, columns: tuple[str, ...], wanted: bool) -> Plan[pl.Dat
 def _check_size(columns: Columns, workspace: Workspace) -> None:
     widths = columns.widths
     width, widest = sum(widths.values()), max(widths, key=lambda name: widths[name])
-    allowed = workspace.stated_limit or _physical_memory()
-    if width > MOST_COEFFICIENTS or model_bytes(width) > allowed:
-        limit = (
-            f"The limit is {MOST_COEFFICIENTS:,}"
-            if width > MOST_COEFFICIENTS
-            else f"Only {format_bytes(allowed)} may be used"
-        )
-        blame = f", {widths[widest]:,} of them for {quoted(widest)}," if widths[widest] > 1 else ""
+    blame = f", {widths[widest]:,} of them for {quoted(widest)}" if widths[widest] > 1 else ""
+    remedy = "If a term is an id, remove it or pass it as cluster=; otherwise merge rare levels"
+    if width > MOST_COEFFICIENTS:
+        raise SteelyardError(f"The model has {width:,} columns{blame}. The limit is {MOST_COEFFICIENTS:,}. {remedy}.")
+    needed, allowed = columns.bytes_needed, workspace.stated_limit or _physical_memory()
+    if needed > allowed:
         raise SteelyardError(
-            f"The model has {width:,} columns{blame} and would need {format_bytes(model_bytes(width))}. {limit}. "
-            "If a term is an id, remove it or pass it as cluster=; otherwise merge rare levels"
-            f"{', or raise memory_limit' * (width <= MOST_COEFFICIENTS)}."
+            f"The model has {width:,} columns{blame}, and needs about {format_bytes(needed)} where "
+            f"{format_bytes(allowed)} may be used. {remedy}, or raise memory_limit."
         )
+    workspace.charge(needed)
 
 
 def _physical_memory() -> float:

@@ -23,7 +23,7 @@ from steelyard.summaries.triangle import Triangle
 # Coefficients take the last step, and are exact. Standard errors come from before it, and their relative
 # error is at most a few times this. Where passes are cheap, one more is spent.
 _TOLERANCE, _CHEAP_TOLERANCE = 5e-5, 1e-8
-_CHEAP_ROWS = 1_500_000
+_CHEAP_ROWS, _CHEAP_WIDTH = 1_500_000, 100
 _SMALL_DATA = 20_000
 # A Gram matrix loses twice the digits that a QR does. Small data can afford to be fussy.
 _LEAST_PIVOT, _SMALL_DATA_PIVOT = 1e-6, 0.05
@@ -48,7 +48,7 @@ class Search:
             point = replace(point, rate=0.0)
         elif sample and sample.design is self.encoder.design:
             point = yield from sharpened(sample, point)
-        cheap = self.census.stored_rows <= _CHEAP_ROWS
+        cheap = self.census.stored_rows * max(self._layout.dense, _CHEAP_WIDTH) ** 2 <= _CHEAP_ROWS * _CHEAP_WIDTH**2
         tolerance = _CHEAP_TOLERANCE if cheap else _TOLERANCE * self._gatherer.tolerance(self.census.rows)
         try:
             return (yield from minimise(point, self._advance, tolerance))
@@ -155,6 +155,7 @@ class Search:
             raise SteelyardError("Every term is zero in every usable row, so there is nothing to fit.")
         self.active = factors.active
         self.basis = user_basis(design, self.active, census.occupied, factors.dependence)
+        self._leverage = 1 / census.cells.sum(1)[census.occupied].min()
         self._reach: Floats = design.columns.indicators.astype(float)
         self._reach[: self._layout.dense] = census.reach
 
@@ -169,7 +170,9 @@ class Search:
 
     def _advance(self, point: Iterate, fraction: float, last: bool) -> Plan[Iterate]:
         state = point.moved(fraction)
-        probe = replace(self._probe(state), gram=not state.family.is_linear, last=last)
+        linear = state.family.is_linear
+        last = last and (linear or point.change <= self._gatherer.allowed_drift(self._leverage))
+        probe = replace(self._probe(state), gram=not linear, last=last)
         if last:
             probe = replace(probe, rider=self._gatherer.summary(Curvature(point.factors, self.basis)))
         if (
@@ -179,19 +182,19 @@ class Search:
         ):
             probe = replace(probe, direction=point.step)
         evaluation = yield from self._evaluate(probe)
-        if not objective(evaluation) <= point.value + point.slack and not state.family.is_linear:
+        if not objective(evaluation) <= point.value + point.slack and not linear:
             return replace(point, value=objective(evaluation))
 
         factors = Factorisation(evaluation.gram, self.active) if evaluation.gram else point.factors
         trial = iterate_at(evaluation, factors, self._reach)
-        if state.family.is_linear:
+        if linear:
             # A refinement is always kept: its gain can be below the deviance's rounding error.
             return replace(trial, value=point.value, conclusive=True)
         if evaluation.recession and (threshold := evaluation.recession.threshold(self._recession_tolerance)):
             return (yield from self._set_aside(trial, point.step / threshold))
         if not last:
             return trial
-        conclusive = self._gatherer.accepts(evaluation.rider, point.change)
+        conclusive = point.change <= self._gatherer.allowed_drift(self._leverage, evaluation.rider)
         if not point.evaluation.probe.last:
             self._observed = point.factors
         if not state.family.is_canonical and factors.rank == self._observed.rank:

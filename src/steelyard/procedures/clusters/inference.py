@@ -1,38 +1,50 @@
 """CR1, and for `inference="auto"` the jackknife wherever a cluster is large enough for CR1 to mislead."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import sparse
 
 from steelyard.contracts.errors import SteelyardError, quoted
-from steelyard.contracts.plan import Plan, Summary, run_tasks
+from steelyard.contracts.plan import Plan, Summary, run_tasks, without_requests
 from steelyard.contracts.source import Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.basis import touched_by
 from steelyard.design.rows import Roles
 from steelyard.design.survey import Survey
-from steelyard.models.contract import Curvature, Scores, Solution
+from steelyard.models.contract import Curvature, Revisit, Scores, Solution
 from steelyard.procedures.clusters.jackknife import Jackknife
-from steelyard.procedures.clusters.spill import Spill, bucket_count
-from steelyard.procedures.clusters.totals import ClusterSums, Digest, Heavy, outer_products
+from steelyard.procedures.clusters.spill import Spill, Store, bucket_count
+from steelyard.procedures.clusters.totals import ClusterSums, Digest, outer_products
 from steelyard.procedures.inference import Inference
-from steelyard.procedures.uncertainty import Uncertainty, plain, sandwich
+from steelyard.procedures.uncertainty import Uncertainty, plain
+from steelyard.solvers.inverse import Sandwich
 
 # Below this share of every coefficient, leaving a cluster out changes its term by under 2%.
 _HEAVY_SHARE = 0.01
+_FEW_CLUSTERS = 300
 _MOST_INDEXED = 300_000
 # Every task fills a table of its own, so one may take only this share of the memory limit.
 _TABLE_SHARE = 1 / 20
 
 
+@dataclass
+class _Totals:
+    digest: Digest
+    jackknife: Jackknife
+
+    def merge(self, other: Self) -> None:
+        self.digest.merge(other.digest)
+        self.jackknife.merge(other.jackknife)
+
+
 class Clustered(Inference):
     def __init__(self, workspace: Workspace, jackknife: bool) -> None:
         self._workspace, self._jackknife = workspace, jackknife
-        self._spilled: Spill | None = None
+        self._store = Store(workspace)
 
     def survey(self, table: Table, roles: Roles) -> Plan[None]:
         self._name, self._rows = roles["cluster"].text, sum(table.part_rows)
@@ -48,59 +60,61 @@ class Clustered(Inference):
         line_bytes = 8 * layout.width * (3 if self._jackknife else 1)
         if self._index is not None and len(self._index) * line_bytes <= _TABLE_SHARE * self._workspace.memory_limit:
             return partial(ClusterSums, layout, self._index, curvature.factors if self._jackknife else None)
-        if self._spilled:
-            self._spilled.discard()
-        return partial(Spill, layout, bucket_count(self._rows, layout), self._workspace)
-
-    def accepts(self, gathered: Any, drift: float) -> bool:
-        self._spilled = gathered if isinstance(gathered, Spill) else None
-        return True
+        # An earlier pass that turned out not to be the last may have left its rows.
+        self._store.discard()
+        return partial(Spill, layout, bucket_count(self._rows, layout), self._store)
 
     def finish(self, solution: Solution) -> Plan[Uncertainty | None]:
-        digest = yield from self._digest(solution)
+        gathered, curvature = solution.gathered, solution.curvature
+        if isinstance(gathered, ClusterSums):
+            totals = yield from self._totals(gathered, curvature, solution.revisit)
+        else:
+            work = [partial(self._bucket, gathered, bucket, curvature) for bucket in range(gathered.buckets)]
+            totals = yield from run_tasks(work, "Adding up clusters")
+            self._store.discard()
+        return self._uncertainty(solution, totals.digest, totals.jackknife)
+
+    def _totals(self, sums: ClusterSums, curvature: Curvature, revisit: Revisit) -> Plan[_Totals]:
+        clusters = np.inf if self._index is None else len(self._index)
+        digest, heavy = sums.digest(curvature, _HEAVY_SHARE if clusters * _HEAVY_SHARE > 1 else 0.0)
+        jackknife = Jackknife(curvature, clusters <= _FEW_CLUSTERS)
+        if heavy:
+            yield from jackknife.run(heavy, revisit)
+        return _Totals(digest, jackknife)
+
+    def _bucket(self, spill: Spill, bucket: int, curvature: Curvature) -> _Totals:
+        """A bucket holds all the rows of its clusters, so it needs nothing more from the source."""
+
+        def revisit(new: Callable[[], Summary[Scores]], label: str = "") -> Plan[Any]:
+            yield from ()
+            summary = new()
+            for scores in spill.read(bucket):
+                summary.update(scores)
+            return summary
+
+        new_sums = partial(
+            ClusterSums, curvature.factors.gram.layout, None, curvature.factors if self._jackknife else None
+        )
+        return without_requests(self._totals(without_requests(revisit(new_sums)), curvature, revisit))
+
+    def _uncertainty(self, solution: Solution, digest: Digest, jackknife: Jackknife) -> Uncertainty:
         count, factors = digest.clusters, solution.curvature.factors
         if count < 2:
             raise SteelyardError(
-                f"cluster={quoted(self._name)} has the same value in every usable row; at least two are needed."
+                f"cluster={quoted(self._name)} has one value in the usable rows; it needs at least two."
             )
+        nested = digest.nested & factors.free
         # Levels nested in clusters cost no degrees of freedom between clusters.
-        spent = solution.rank - int((digest.nested & factors.free).sum())
-        digest.meat *= count / (count - 1) * (solution.rows - 1) / max(solution.rows - spent, 1)
-        keys = np.concatenate([np.empty(0, np.uint64), *(heavy.keys for heavy in digest.heavy)])
-        decided = touched_by(solution.curvature.basis, sparse.diags_array((digest.nested & factors.free) * 1.0))
-        df, kind = np.full(len(decided), count - 1.0), "CR1"
-        if len(keys):
-            scores = sparse.vstack([heavy.scores for heavy in digest.heavy], format="csr")
-            touched = sparse.vstack([heavy.touched for heavy in digest.heavy], format="csr")
-            jackknife = Jackknife(solution.curvature)
-            yield from jackknife.run(Heavy(keys, scores, touched), solution)
-            digest.meat += outer_products(sparse.vstack(jackknife.scores, format="csr"))
-            df = np.fmax(np.fmin(jackknife.degrees_of_freedom(count - len(keys)), df), 1.0)
-            decided, kind = decided | jackknife.decided, "jackknife"
-        method = f"errors clustered by {self._name} ({count:,} clusters, {kind})"
+        spare = solution.rows - solution.rank + int(nested.sum())
+        meat = digest.meat * (count / (count - 1) * (solution.rows - 1) / max(spare, 1))
+        if jackknife.scores:
+            meat = outer_products(sparse.vstack(jackknife.scores, format="csr")) + meat
+        decided = jackknife.decided | touched_by(solution.curvature.basis, sparse.diags_array(nested * 1.0))
+        method = f"errors clustered by {self._name} ({count:,} clusters, {'jackknife' if jackknife.scores else 'CR1'})"
         reason = "one cluster alone identifies it, so its error is unknown"
         return replace(
-            plain(solution, method, sandwich(factors, digest.meat)),
-            df=df,
+            plain(solution, method, Sandwich(factors.inverse, meat)),
+            df=jackknife.degrees_of_freedom(count),
             withheld=dict.fromkeys(np.flatnonzero(decided).tolist(), reason),
             clusters=count,
         )
-
-    def _digest(self, solution: Solution) -> Plan[Digest]:
-        gathered, curvature = solution.gathered, solution.curvature
-        few = self._index is not None and len(self._index) * _HEAVY_SHARE <= 1
-        heavy_share = 0.0 if few else _HEAVY_SHARE
-        if isinstance(gathered, ClusterSums):
-            return gathered.digest(curvature, heavy_share)
-
-        def add_up(bucket: int) -> Digest:
-            sums = ClusterSums(curvature.factors.gram.layout, None, curvature.factors if self._jackknife else None)
-            for scores in gathered.read(bucket):
-                sums.update(scores)
-            return sums.digest(curvature, heavy_share)
-
-        digest = yield from run_tasks(
-            [partial(add_up, bucket) for bucket in range(gathered.buckets)], "Adding up clusters"
-        )
-        gathered.discard()
-        return digest

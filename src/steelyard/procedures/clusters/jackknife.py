@@ -18,12 +18,12 @@ from steelyard.design.weights import weighted
 from steelyard.kernels import loops
 from steelyard.kernels.keys import ABSENT, KeyIndex
 from steelyard.kernels.matrix import Layout
-from steelyard.models.contract import Curvature, Scores, Solution
+from steelyard.models.contract import Curvature, Revisit, Scores
 from steelyard.procedures.clusters.totals import Heavy
 from steelyard.solvers.factorisation import Factorisation
 from steelyard.summaries.gram import Gram
 
-_FEW_CLUSTERS = 300
+_NEGLIGIBLE = 1e-3
 _FEW_COLUMNS = 400
 _ENTRIES_A_PASS = 5_000_000
 _ENTRIES_AT_ONCE = 2_000_000
@@ -34,30 +34,35 @@ _LABEL = "Leaving out large clusters"
 class Jackknife:
     """Sums over heavy clusters. A cluster's *loss* is the relative rise in a variance without it."""
 
-    def __init__(self, curvature: Curvature) -> None:
-        self._curvature = curvature
+    def __init__(self, curvature: Curvature, few_clusters: bool) -> None:
+        self._curvature, self._few = curvature, few_clusters
         width = len(curvature.variances)
         self._precision = np.where(curvature.variances > 0, 1 / curvature.variances, 0.0)
-        self.scores: list[sparse.csr_array] = [sparse.csr_array((0, width))]
+        self.scores: list[sparse.csr_array] = []
         """Scores that give the jackknife when put in the ordinary sandwich."""
         self.shares = np.zeros(width)
         self.loss_powers = np.zeros((3, width))
         """The sums of the losses, their squares and their fourth powers."""
         self.decided = np.zeros(width, bool)
 
-    def run(self, heavy: Heavy, solution: Solution) -> Plan[None]:
+    def merge(self, other: Self) -> None:
+        self.scores += other.scores
+        self.shares += other.shares
+        self.loss_powers += other.loss_powers
+        self.decided |= other.decided
+
+    def run(self, heavy: Heavy, revisit: Revisit) -> Plan[None]:
         layout = self._curvature.factors.gram.layout
         sizes = np.diff(heavy.touched.indptr).astype(np.int64)
-        few = len(sizes) <= _FEW_CLUSTERS and layout.corner <= _FEW_COLUMNS
-        whole = (sizes > _FEW_COLUMNS) | few
+        whole = (sizes > _FEW_COLUMNS) | (self._few and layout.corner <= _FEW_COLUMNS)
         for batch in _batches(np.flatnonzero(whole), np.full(len(sizes), layout.width * layout.corner)):
-            found = yield from solution.revisit(partial(_OwnGrams, layout, KeyIndex(heavy.keys[batch])), _LABEL)
+            found = yield from revisit(partial(_OwnGrams, layout, KeyIndex(heavy.keys[batch])), _LABEL)
             for number, gram in found.grams.items():
                 self._subtract(gram, heavy.scores[[batch[number]]].toarray()[0])
         for batch in _batches(np.flatnonzero(~whole), sizes**2):
             touched = heavy.touched[batch]
             touched.sort_indices()
-            found = yield from solution.revisit(partial(_TouchedGrams, _Touched(heavy.keys[batch], touched)), _LABEL)
+            found = yield from revisit(partial(_TouchedGrams, _Touched(heavy.keys[batch], touched)), _LABEL)
             for members, columns, grams in found.by_size():
                 self._woodbury(grams, columns, heavy.scores[batch[members][:, None], columns].toarray())
 
@@ -66,7 +71,7 @@ class Jackknife:
         rest = Factorisation(factors.gram.plus(own, -1.0), factors.free, factors.gram.diagonal)
         if rest.rank < factors.rank:
             self.decided |= touched_by(basis, rest.null_space())
-        losses = np.maximum(rest.variances(basis) * self._precision - 1, 0)
+        losses = np.maximum(rest.inverse.variances(basis) * self._precision - 1, 0)
         self._add(sparse.csr_array(factors.gram.times(rest.solve(score))[None]), losses[None])
 
     def _woodbury(self, grams: Floats, columns: Indices, scores: Floats) -> None:
@@ -74,8 +79,8 @@ class Jackknife:
         factors, basis = self._curvature.factors, self._curvature.basis
         count, size = columns.shape
         free = factors.free[columns]
-        inverse = factors.inverse[columns[:, :, None], columns[:, None, :]] + np.eye(size) * ~free[:, :, None]
-        root = np.linalg.cholesky(inverse)
+        lines, diagonal = factors.inverse.root[columns], factors.inverse.tail[columns] + ~free
+        root = np.linalg.cholesky(lines @ lines.transpose(0, 2, 1) + np.eye(size) * diagonal[:, :, None])
         across = root.transpose(0, 2, 1)
         # The cluster's share of the information along each of these directions.
         shares, vectors = np.linalg.eigh(across @ (grams * free[:, :, None] * free[:, None, :]) @ root)
@@ -83,15 +88,21 @@ class Jackknife:
         decisive = shares > _DECISIVE
         growth = np.where(decisive, 0.0, 1 / (1 - shares))
         along = ((scores * free)[:, None, :] @ root @ vectors)[:, 0] * growth
-        adjusted = (directions @ along[:, :, None])[:, :, 0] * free
+        entries = (directions @ along[:, :, None])[:, :, 0] * free
 
-        moves = directions.transpose(0, 2, 1) @ factors.inverse[columns]
-        squares = (moves.reshape(count * size, -1) @ basis.T).reshape(count, size, -1) ** 2 * self._precision
-        self.decided |= np.einsum("gk,gkj->j", decisive, squares) > 1e-7
-        lines = sparse.csr_array(
-            (adjusted.ravel(), columns.ravel(), size * np.arange(count + 1)), (count, len(self.shares))
+        width = len(self.shares)
+        adjusted = sparse.csr_array((entries.ravel(), columns.ravel(), size * np.arange(count + 1)), (count, width))
+
+        # Following a direction to every coefficient is the costly part, and few directions matter.
+        owners, kept = np.nonzero(shares > _NEGLIGIBLE)
+        spread = np.zeros((width, len(owners)))
+        spread[columns[owners], np.arange(len(owners))[:, None]] = directions[owners, :, kept]
+        squares = (basis @ factors.solve(spread)) ** 2 * self._precision[:, None]
+        self.decided |= squares @ decisive[owners, kept] > 1e-7
+        weights = sparse.csr_array(
+            ((shares * growth)[owners, kept], (owners, np.arange(len(owners)))), (count, len(owners))
         )
-        self._add(lines, np.einsum("gk,gkj->gj", np.maximum(shares, 0) * growth, squares))
+        self._add(adjusted, weights @ squares.T)
 
     def _add(self, scores: sparse.csr_array, losses: Floats) -> None:
         self.scores.append(scores)
@@ -99,11 +110,12 @@ class Jackknife:
         squares = losses**2
         self.loss_powers += [losses.sum(0), squares.sum(0), (squares**2).sum(0)]
 
-    def degrees_of_freedom(self, light_clusters: int) -> Floats:
+    def degrees_of_freedom(self, clusters: int) -> Floats:
         """Satterthwaite's, as if each coefficient were a mean; exact when it is one."""
         first, second, fourth = self.loss_powers
-        rest = np.maximum(1 - self.shares, 0) * bool(light_clusters)
-        return (first + rest) ** 2 / (second + second**2 - fourth + rest**2 / max(light_clusters, 1))
+        # What heavy clusters do not hold is taken to be spread evenly.
+        rest = np.maximum(1 - self.shares, 0)
+        return np.clip((first + rest) ** 2 / (second + second**2 - fourth + rest**2 / clusters), 1, clusters - 1)
 
 
 def _batches(members: Indices, entries: Indices) -> list[Indices]:
@@ -127,10 +139,11 @@ class _OwnGrams:
 
     def update(self, scores: Scores) -> None:
         rows, numbers, information = _members(scores, self._index)
+        x = scores.x.take(rows)
         bounds = np.searchsorted(numbers, np.arange(len(self._index) + 1))
         for number in np.flatnonzero(np.diff(bounds)).tolist():
             own, gram = slice(*bounds[number : number + 2]), self.grams[number]
-            scores.x.take(rows[own]).add_gram(information[own], gram.lower, gram.diagonal)
+            x.take(np.arange(own.start, own.stop)).add_gram(information[own], gram.lower, gram.diagonal)
 
     def merge(self, other: Self) -> None:
         for number, gram in other.grams.items():
@@ -170,7 +183,10 @@ class _TouchedGrams:
         """Stacks of clusters of one size: their numbers, their columns and their Gram matrices."""
         touched = self._touched
         for size in np.unique(touched.sizes).tolist():
-            members, step = (np.flatnonzero(touched.sizes == size), max(1, _ENTRIES_AT_ONCE // (size * touched.width)))
+            members, step = (
+                np.flatnonzero(touched.sizes == size),
+                max(1, _ENTRIES_AT_ONCE // (4 * size * max(size, touched.width // 10))),
+            )
             for stack in (members[start : start + step] for start in range(0, len(members), step)):
                 lower = self._flat[touched.starts[stack][:, None] + np.arange(size**2)].reshape(-1, size, size)
                 columns = touched.columns[touched.firsts[stack][:, None] + np.arange(size)]

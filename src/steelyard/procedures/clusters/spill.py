@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Self
 
@@ -39,37 +40,51 @@ class _Run:
         return self.store[start:stop].reshape(self.fields, -1)
 
 
+class Store:
+    """Keeps arrays in memory while the workspace allows, and in scratch files after that."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._reserved: list[int] = []
+        self._files: list[Path] = []
+
+    def keep(self, array: Floats) -> Floats | Path:
+        if self._workspace.reserve(array.nbytes):
+            self._reserved.append(array.nbytes)
+            return array
+        with self._workspace.scratch_file() as path:
+            path.write_bytes(array.data)
+        self._files.append(path)
+        return path
+
+    def discard(self) -> None:
+        self._workspace.release(sum(self._reserved))
+        for path in self._files:
+            path.unlink()
+        self._reserved, self._files = [], []
+
+
 class Spill:
-    def __init__(self, layout: Layout, buckets: int, workspace: Workspace) -> None:
-        self._layout, self.buckets, self._workspace = layout, buckets, workspace
+    def __init__(self, layout: Layout, buckets: int, store: Store) -> None:
+        self._layout, self.buckets, self._store = layout, buckets, store
         self._runs: list[_Run] = []
 
     def update(self, scores: Scores) -> None:
         assert scores.clusters is not None
-        x, counts = scores.x, scores.weights.frequency
-        buckets = (((scores.clusters ^ scores.clusters >> np.uint64(32)) * GOLDEN >> np.uint64(32)) % np.uint64(self.buckets)).astype(np.uint16)
+        keys, counts = scores.clusters, scores.weights.frequency
+        mixed = (keys ^ keys >> np.uint64(32)) * GOLDEN >> np.uint64(32)
+        buckets = (mixed % np.uint64(self.buckets)).astype(np.uint16)
         order = np.argsort(buckets, kind="stable")
         starts = np.concatenate([[0], np.cumsum(np.bincount(buckets, minlength=self.buckets))])
-        leading = [
-            scores.clusters.view(np.float64),
-            weighted(scores.score, counts),
-            weighted(scores.information, counts),
-        ]
-        lines = [*leading, *x.dense.array(), *x.codes, *x.values]
-        fields = len(lines)
-        # Where each sorted row's first field goes, and how far apart its fields lie.
-        sizes = np.repeat(np.diff(starts), np.diff(starts))
-        places = np.arange(len(x)) + np.repeat(starts[:-1], np.diff(starts)) * (fields - 1)
+        leading = [keys.view(np.float64), weighted(scores.score, counts), weighted(scores.information, counts)]
+        x = scores.x.take(order)
+        groups: list[np.ndarray] = [np.array(leading).take(order, 1), x.dense.array(), x.codes, x.values]
+        fields = sum(map(len, groups))
         flat = np.empty(fields * len(x))
-        for line in lines:
-            flat[places] = line.take(order)
-            places += sizes
-        if self._workspace.reserve(flat.nbytes):
-            self._runs.append(_Run(flat, fields, starts))
-            return
-        with self._workspace.scratch_file() as path:
-            path.write_bytes(flat.data)
-        self._runs.append(_Run(path, fields, starts))
+        for start, stop in pairwise(starts):
+            out = flat[fields * start : fields * stop].reshape(fields, -1)
+            np.concatenate([group[:, start:stop] for group in groups], out=out)
+        self._runs.append(_Run(self._store.keep(flat), fields, starts))
 
     def merge(self, other: Self) -> None:
         self._runs += other._runs
@@ -89,11 +104,3 @@ class Spill:
         (keys, score, information), dense, codes, values = np.split(lines, ends)
         x = Matrix(self._layout, Dense(dense), codes.astype(np.uint32), values)
         return Scores(x, score, information, Weights(), keys.view(np.uint64))
-
-    def discard(self) -> None:
-        for run in self._runs:
-            if isinstance(run.store, Path):
-                run.store.unlink()
-            else:
-                self._workspace.release(run.store.nbytes)
-        self._runs = []

@@ -1,6 +1,8 @@
 """Each cluster's total score, reduced to what the sandwich needs."""
 
 from dataclasses import dataclass
+from functools import reduce
+from operator import iadd
 from typing import Self
 
 import numpy as np
@@ -12,6 +14,7 @@ from steelyard.kernels.keys import KeyIndex
 from steelyard.kernels.matrix import Dense, Layout, Matrix
 from steelyard.models.contract import Curvature, Scores
 from steelyard.solvers.factorisation import Factorisation
+from steelyard.solvers.inverse import Square
 
 _BATCH = 2048
 
@@ -61,17 +64,15 @@ class Heavy:
 @dataclass(eq=False)
 class Digest:
     clusters: int
-    meat: Floats
+    meat: Square
     """Of the clusters that are not heavy."""
     nested: Flags
     """Levels whose rows all lie in one cluster."""
-    heavy: list[Heavy]
 
     def merge(self, other: Self) -> None:
         self.clusters += other.clusters
-        self.meat += other.meat
+        self.meat = self.meat + other.meat
         self.nested |= other.nested
-        self.heavy += other.heavy
 
 
 class ClusterSums:
@@ -99,7 +100,7 @@ class ClusterSums:
         self._sums[0].add(x, weighted(scores.score, counts), numbers, clusters)
         if self._factors:
             information = weighted(scores.information, counts)
-            self._sums[1].add(x.own_products(self._factors.inverse).squared(), information, numbers, clusters)
+            self._sums[1].add(x.own_products(self._factors.inverse.window).squared(), information, numbers, clusters)
             levels = Matrix(x.layout, Dense(np.zeros((1, len(x)))), x.codes, x.values**2)
             self._sums[2].add(levels, information, numbers, clusters)
 
@@ -108,17 +109,17 @@ class ClusterSums:
         for mine, theirs in zip(self._sums, other._sums, strict=True):
             mine.merge(theirs)
 
-    def digest(self, curvature: Curvature, heavy_share: float) -> Digest:
+    def digest(self, curvature: Curvature, heavy_share: float) -> tuple[Digest, Heavy | None]:
         dense, slots = self._sums[0].dense, self._sums[0].slots()
         width, count = self._layout.width, int(self._seen.sum())
         if not self._factors or not count:
-            return Digest(count, _meat(dense, slots), np.zeros(width, bool), [])
+            return Digest(count, _meat(dense, slots), np.zeros(width, bool)), None
 
         masses = self._sums[2].slots()
         whole = curvature.factors.gram.diagonal
         nested = (masses.max(axis=0).toarray() >= (1 - 1e-9) * whole) & (whole > 0)
         # A nested level's coefficient is withheld, so holding all of it does not make a cluster heavy.
-        variances = self._factors.inverse.diagonal()
+        variances = self._factors.inverse.window.diagonal
         scale = np.where((variances > 0) & ~nested, 1 / variances, 0.0)
         level_shares = (self._sums[1].slots() @ sparse.diags_array(scale)).max(axis=1).toarray()
         shares = np.maximum((self._sums[1].dense * scale[: self._layout.dense]).max(1), level_shares)
@@ -134,24 +135,25 @@ class ClusterSums:
             widened(dense[heavy]) + slots[heavy],
             widened(np.ones_like(dense[heavy])) + masses[heavy],
         )
-        return Digest(count, _meat(dense[light], slots[light]), nested, [found])
+        return Digest(count, _meat(dense[light], slots[light]), nested), found if len(heavy) else None
 
 
-def outer_products(lines: sparse.csr_array) -> Floats:
+def outer_products(lines: sparse.csr_array) -> Square:
     """lines.T @ lines."""
     count, width = lines.shape
     if lines.nnz <= 0.05 * count * width:
-        return (lines.T @ lines).toarray(order="C")
-    total = np.zeros((width, width))
-    for start in range(0, count, _BATCH):
-        batch = lines[start : start + _BATCH].toarray()
-        total += batch.T @ batch
-    return total
+        return _compact(lines.T @ lines)
+    batches = (lines[start : start + _BATCH].toarray() for start in range(0, count, _BATCH))
+    return reduce(iadd, (batch.T @ batch for batch in batches))
 
 
-def _meat(dense: Floats, slots: sparse.csr_array) -> Floats:
-    meat, lead = outer_products(slots), dense.shape[1]
-    meat[:, :lead] = slots.T @ dense
-    meat[:lead] = meat[:, :lead].T
-    meat[:lead, :lead] = dense.T @ dense
-    return meat
+def _compact(square: sparse.csr_array) -> Square:
+    return square.toarray() if 4 * square.nnz > square.shape[0] ** 2 else sparse.csr_array(square)
+
+
+def _meat(dense: Floats, slots: sparse.csr_array) -> Square:
+    half = slots.T @ dense
+    half[: dense.shape[1]] = dense.T @ dense / 2
+    border = sparse.csr_array(half)
+    border.resize((len(half), len(half)))
+    return outer_products(slots) + (border + border.T)
