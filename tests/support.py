@@ -45,7 +45,9 @@ def by_term(fit, column="estimate"):
 
 
 def assert_terms(fit, column, expected, rel):
-    assert by_term(fit, column) == pytest.approx(dict(expected), rel=rel, abs=0)
+    actual, expected = by_term(fit, column), dict(expected)
+    assert actual.keys() == expected.keys()
+    np.testing.assert_allclose(*(np.array([one[term] for term in actual], float) for one in (actual, expected)), rel)
 
 
 def assert_same_fit(first, second, rel=1e-9):

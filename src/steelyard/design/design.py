@@ -103,11 +103,11 @@ class Design:
         return Dense(rotated)
 
     def centred_on(self, x: Matrix) -> "Design":
-        """Shifted by the medians of some unshifted rows. Any shift gives the same fit; a near one, more digits."""
+        """Shifted to the middle of some unshifted rows. Any shift gives the same fit; a near one, more digits."""
         some = x.take(np.arange(0, len(x), -(-len(x) // _SHIFT_ROWS)))
-        medians = np.sort(some.entries()[0], axis=1)[:, len(some) // 2]
+        middles = np.sort(some.entries()[0], axis=1)[:, len(some) // 4 : len(some) - len(some) // 4].mean(1)
         movable = [self.columns.anchor(one) is not None for one in self.columns.dense + self.columns.slots]
-        return replace(self, shifts=np.where(movable, medians, 0.0))
+        return replace(self, shifts=np.where(movable, middles, 0.0))
 
     def rotated_by(self, r: Floats) -> tuple["Design", Floats]:
         """The design whose dense columns are orthonormal, given the R of the present ones.

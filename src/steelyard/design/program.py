@@ -24,7 +24,7 @@ class Program:
         computed = iter(_run(frame, self._computed) if self._computed else ())
         results = []
         for shortcut in self._shortcuts:
-            series = next(computed) if shortcut is None else frame.get_column(shortcut[0])
+            series = next(computed) if shortcut is None else frame.get_column(shortcut[0]).alias("")
             results.append(series.cast(shortcut[1]) if shortcut and shortcut[1] else series)
         return results
 

@@ -154,7 +154,7 @@ class Encoder:
             failed = series.gather(rows).is_null().to_numpy() if values is None else ~np.isfinite(values)
             explained = failed.copy()
             for name in expression.columns if failed.any() else ():
-                lacking = failed & _lacks(frame.get_column(name).gather(rows))
+                lacking = failed & _lacks(frame.get_column(name).alias("").gather(rows))
                 causes[f"lack {name}"] += int(lacking.sum())
                 failed = failed & ~lacking
             causes[f"have an infinite or undefined {expression.text}"] += int(failed.sum())

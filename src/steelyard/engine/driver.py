@@ -19,7 +19,8 @@ from steelyard.contracts.plan import Mergeable, Pass, Peek, Plan, Tasks, View
 from steelyard.contracts.workspace import Workspace
 from steelyard.engine.cache import BlockCache
 from steelyard.engine.progress import terminal_progress
-from steelyard.engine.threads import in_order, serial_blas
+from steelyard.engine.threads import in_order, limit_blas, serial_blas
+from steelyard.sources.forking import refuse_if_stranded
 
 T = TypeVar("T")
 
@@ -153,11 +154,12 @@ def _keep_freed_memory() -> None:
 @contextmanager
 def driving(memory_limit: str | int | None = None) -> Iterator[Driver]:
     """A driver whose threads have stopped, and whose scratch files are gone, however the block ends."""
+    refuse_if_stranded()
     with terminal_progress() as progress, Workspace(memory_limit, progress) as workspace:
         threads = min(pl.thread_pool_size(), max(2, workspace.memory_limit // (2 * _THREAD_BYTES)))
         workspace.charge(_THREAD_BYTES * max(0, threads - 2))
         _keep_freed_memory()
-        pool = ThreadPoolExecutor(threads, "steelyard")
+        pool = ThreadPoolExecutor(threads, "steelyard", limit_blas)
         driver = Driver(workspace, pool, threads)
         with serial_blas(), np.errstate(all="ignore"):
             try:

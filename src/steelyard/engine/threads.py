@@ -14,18 +14,21 @@ T = TypeVar("T")
 
 
 class _SerialBlas:
-    """The limit is process-wide, so the first caller sets it and the last one lifts it."""
+    """OpenBLAS's limit is process-wide and belongs to the thread that set it, while callers come and go.
+
+    So a thread of its own sets it for the first caller, and lifts it after the last.
+    """
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._callers = 0
-        self._limiter: Any = None
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         with self._lock:
             if not self._callers:
-                self._limiter = _controller().limit(limits=1, user_api="blas")
+                self._keeper = ThreadPoolExecutor(1, "steelyard-blas")
+                self._limiter = self._keeper.submit(limit_blas).result()
             self._callers += 1
         try:
             yield
@@ -33,7 +36,13 @@ class _SerialBlas:
             with self._lock:
                 self._callers -= 1
                 if not self._callers:
-                    self._limiter.restore_original_limits()
+                    self._keeper.submit(self._limiter.restore_original_limits)
+                    self._keeper.shutdown()
+
+
+def limit_blas() -> Any:
+    """Other builds of BLAS have a limit for each thread, so every worker calls this too."""
+    return _controller().limit(limits=1, user_api="blas")
 
 
 @cache

@@ -61,7 +61,7 @@ def _from_record(record: dict[str, Any]) -> Fit:
         array(record["working"], (width,)),
         sparse.csr_array(_square(record["basis"], width)),
         _by_column(record["inestimable"]),
-        record["uncertainty"] and _uncertainty(record["uncertainty"], layout),
+        None if record["uncertainty"] is None else _uncertainty(record["uncertainty"], layout),
     )
 
 

@@ -9,10 +9,12 @@ import polars as pl
 from steelyard.contracts.errors import SteelyardError, first_line
 from steelyard.contracts.source import Source
 from steelyard.sources.file_set import FileSet
+from steelyard.sources.forking import refuse_if_stranded
 from steelyard.sources.frames import LazyQuery, PandasFrame, PolarsFrame
 
 
 def as_source(data: Any) -> Source:
+    refuse_if_stranded()
     if isinstance(data, Source):
         return data
     if isinstance(data, str | os.PathLike):

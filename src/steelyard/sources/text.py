@@ -3,6 +3,7 @@
 import csv
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import Any
 
 import polars as pl
 
@@ -18,6 +19,7 @@ from steelyard.sources.text_types import read_values
 _SEPARATORS = (",", "\t", ";", "|")
 _TAIL_BYTES = 1 << 20
 _SNIFFED_ROWS = 200
+_SURPLUS = "__steelyard_surplus__"
 
 
 class CsvReader:
@@ -33,38 +35,41 @@ class CsvReader:
             self._separator = "\t" if tabbed else max(splits, key=lambda mark: len(splits[mark]))
             self._header = splits[self._separator]
             with file.reading():
-                self.columns = self._scan({}).collect_schema().names()
+                self.columns = self._scan().collect_schema().names()
 
-    def _scan(self, types: Schema) -> pl.LazyFrame:
-        return pl.scan_csv(
-            self.file.path,
-            glob=False,
-            separator=self._separator,
-            infer_schema=False,
-            schema_overrides=types or None,
-            truncate_ragged_lines=False,
-        )
+    def _scan(self, **options: Any) -> pl.LazyFrame:
+        return pl.scan_csv(self.file.path, glob=False, separator=self._separator, infer_schema=False, **options)
 
     def frames(self, columns: Sequence[str], as_text: set[str]) -> Iterator[pl.DataFrame]:
         """The columns as text, except that plainly fractional ones are parsed directly, which is faster."""
         if repeated := [name for name in columns if self._header.count(name) > 1]:
             raise SteelyardError(f"{self.file.label} has two columns named {quoted(repeated[0])}. Rename one.")
         self._check_last_line()
-        head = self._scan({}).select(map(column, columns)).head(_SNIFFED_ROWS).collect()
-        fractional = {
-            series.name: pl.Float64()
-            for series in head.get_columns()
-            if series.name not in as_text and _is_fractional(series)
-        }
+        head = self._scan().select(map(column, columns)).head(_SNIFFED_ROWS).collect()
+        fractional = [series.name for series in head if series.name not in as_text and _is_fractional(series.alias(""))]
         done = 0
         try:
-            for frame in _batches(self._scan(fractional), columns):
+            for frame in self._rows(columns, fractional, 0):
                 done += frame.height
                 yield frame
         except pl.exceptions.ComputeError:
             if not fractional:
                 raise
-            yield from _batches(self._scan({}).slice(done), columns)
+            yield from self._rows(columns, [], done)
+
+    def _rows(self, columns: Sequence[str], fractional: Sequence[str], first: int) -> Iterator[pl.DataFrame]:
+        # Polars ignores surplus fields when it reads only some columns. One more column catches them.
+        schema = dict.fromkeys([*self.columns, _SURPLUS], pl.String) | dict.fromkeys(fractional, pl.Float64)
+        query = self._scan(schema=schema, missing_columns="insert", null_values=[""]).slice(first)
+        for frame in _batches(query, [*columns, _SURPLUS]):
+            surplus = frame.drop_in_place(_SURPLUS)
+            if surplus.null_count() < frame.height:
+                raise SteelyardError(
+                    f"Row {first + surplus.is_not_null().arg_true()[0] + 1:,} of {self.file.label} has more fields than "
+                    f"its header. Put quotes around any value that contains {quoted(self._separator)}."
+                )
+            first += frame.height
+            yield frame
 
     def _check_last_line(self) -> None:
         """Short lines read as nulls, so a download that stopped in mid-number would go unnoticed."""
@@ -155,7 +160,7 @@ def _typed(frame: pl.DataFrame, types: dict[str, pl.DataType], as_text: set[str]
     known = len(as_text)
     for raw in frame.get_columns():
         name = raw.name
-        values = raw if name in as_text or raw.dtype != pl.String else read_values(raw)
+        values = raw if name in as_text or raw.dtype != pl.String else read_values(raw.alias("")).alias(name)
         wider = _widen_text(types.get(name, pl.Null()), values.dtype)
         if wider == pl.String:
             as_text.add(name)

@@ -12,7 +12,7 @@ from steelyard.kernels.keys import ABSENT, KeyIndex, keys_of
 def pick(values: pl.Series, rows: pl.Series) -> pl.Series:
     """A copy of some values. Text that was only gathered would keep the whole block's buffer alive."""
     picked = values[rows]
-    return picked + "" if picked.dtype == pl.String else picked
+    return (picked.alias("") + "").alias(values.name) if picked.dtype == pl.String else picked
 
 
 class Distinct:

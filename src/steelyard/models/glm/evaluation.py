@@ -106,7 +106,7 @@ class Evaluation:
         self.gradient += x.transposed_times(weighted(terms.score, weights))
         if self.gram:
             self.gram.update((x, weighted(terms.information if probe.last else terms.curvature, weights)))
-        if probe.last:
+        if probe.last and not family.is_linear:
             self.pearson += total(terms.score**2 / np.maximum(terms.information, 1e-300), weights)
         if self.census:
             self.census.update(rows)

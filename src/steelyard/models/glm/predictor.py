@@ -125,7 +125,7 @@ class GLMPredictor:
         doubt = np.expm1(np.minimum(relative**2, 20))
         shares = ((1 - forecast.confidence) / 2, (1 + forecast.confidence) / 2)
         bounds = [outcome_quantile(family, share, mean, doubt, dispersion) for share in shares]
-        return [mean, *(np.where(np.isnan(mean + reach), np.nan, bound * (mean > 0)) for bound in bounds)]
+        return [mean, *(np.where(np.isnan(mean + reach), np.nan, np.where(mean > 0, bound, 0.0)) for bound in bounds)]
 
     def to_record(self) -> dict[str, Any]:
         return {

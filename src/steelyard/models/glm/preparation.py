@@ -23,6 +23,7 @@ from steelyard.summaries.sample import Sample
 
 _SAMPLE_SHARE = 1 / 8
 _LEAST_SAMPLE = 12_000
+_WORTHWHILE = 4
 _MOST_SAMPLE = 400_000
 _MOST_SAMPLE_BYTES = 75 * 10**6
 
@@ -39,6 +40,7 @@ class Prepared:
 def prepare(
     table: Table, formula: Formula, family: Family, roles: Roles, gatherer: Gatherer, workspace: Workspace
 ) -> Plan[Prepared]:
+    rows = sum(table.part_rows)
     survey = Survey(table, roles.get("frequency_weights"))
     inputs = columns_of([formula.outcome, *(v.expression for v in formula.variables), *roles.values()])
     outcome, sampled, _, *variables = yield from together(
@@ -56,6 +58,8 @@ def prepare(
     glimpse = None if sampled is None else encoder.prepare(sampled.gather_every(-(-sampled.height // 5000) or 1))
     if not glimpse:
         sampled, glimpse = None, (yield from peek(encoder.view))
+    if sampled is not None and sampled.height * _WORTHWHILE > rows:
+        sampled = None
     if glimpse:
         encoder = replace(encoder, design=encoder.design.centred_on(glimpse.x))
     workspace.charge(0 if sampled is None else int(sampled.estimated_size()))
@@ -82,13 +86,14 @@ def _outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> 
 
 
 def _sample(table: Table, columns: tuple[str, ...], wanted: bool) -> Plan[pl.DataFrame | None]:
+    """Chosen by position, so that the search takes the same steps however the rows are split into files."""
     rows = sum(table.part_rows)
     size = min(
         max(rows * _SAMPLE_SHARE, _LEAST_SAMPLE, 40 * len(columns)),
         _MOST_SAMPLE,
         _MOST_SAMPLE_BYTES / (8 * len(columns)),
     )
-    if not wanted or rows < 4 * size:
+    if not wanted or not rows:
         return None
     view = View(table, (*columns, POSITION), lambda frame: frame)
     sample = yield from summarise(view, lambda: Sample(size / rows), "Surveying the rows")

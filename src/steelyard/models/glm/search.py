@@ -153,7 +153,7 @@ class Search:
         factors = independent_in_order(first.gram, self.coefficients.columns)
         if not factors.rank:
             raise SteelyardError("Every term is zero in every usable row, so there is nothing to fit.")
-        self.active = factors.active
+        self.active, self._observed = factors.active, factors
         self.basis = user_basis(design, self.active, census.occupied, factors.dependence)
         self._leverage = 1 / census.cells.sum(1)[census.occupied].min()
         self._reach: Floats = design.columns.indicators.astype(float)
@@ -170,37 +170,40 @@ class Search:
 
     def _advance(self, point: Iterate, fraction: float, last: bool) -> Plan[Iterate]:
         state = point.moved(fraction)
-        linear = state.family.is_linear
-        last = last and (linear or point.change <= self._gatherer.allowed_drift(self._leverage))
-        probe = replace(self._probe(state), gram=not linear, last=last)
-        if last:
-            probe = replace(probe, rider=self._gatherer.summary(Curvature(point.factors, self.basis)))
-        if (
-            self.passes >= _PASSES_BEFORE_SUSPECTING_SEPARATION
-            and point.change > 1e-4
-            and self.census.cells[0, 1:].any()
-        ):
-            probe = replace(probe, direction=point.step)
-        evaluation = yield from self._evaluate(probe)
-        if not objective(evaluation) <= point.value + point.slack and not linear:
+        if state.family.is_linear:
+            return (yield from self._refine(point, state))
+        # Error bars go by the expected information, and the observed one may be far from it.
+        has_expected = state.family.is_canonical or point.evaluation.probe.last
+        drift = point.change if has_expected else 1.0
+        ready = last and drift <= self._gatherer.allowed_drift(self._leverage)
+        suspect = self.passes >= _PASSES_BEFORE_SUSPECTING_SEPARATION and self.census.cells[0, 1:].any()
+        evaluation = yield from self._evaluate(
+            replace(
+                self._probe(state),
+                last=last,
+                rider=self._gatherer.summary(Curvature(point.factors, self.basis)) if ready else None,
+                direction=point.step if suspect and point.change > 1e-4 else None,
+            )
+        )
+        if not objective(evaluation) <= point.value + point.slack:
             return replace(point, value=objective(evaluation))
 
-        factors = Factorisation(evaluation.gram, self.active) if evaluation.gram else point.factors
-        trial = iterate_at(evaluation, factors, self._reach)
-        if linear:
-            # A refinement is always kept: its gain can be below the deviance's rounding error.
-            return replace(trial, value=point.value, conclusive=True)
+        assert evaluation.gram
+        factors = Factorisation(evaluation.gram, self.active)
+        if not last:
+            self._observed = factors
+        # The observed information steps better, even when it is a pass old.
+        stepping = factors if state.family.is_canonical or factors.rank != self._observed.rank else self._observed
+        trial = replace(iterate_at(evaluation, stepping, self._reach), factors=factors)
         if evaluation.recession and (threshold := evaluation.recession.threshold(self._recession_tolerance)):
             return (yield from self._set_aside(trial, point.step / threshold))
-        if not last:
-            return trial
-        conclusive = point.change <= self._gatherer.allowed_drift(self._leverage, evaluation.rider)
-        if not point.evaluation.probe.last:
-            self._observed = point.factors
-        if not state.family.is_canonical and factors.rank == self._observed.rank:
-            # The expected information is for the error bars; the observed one steps better.
-            trial = replace(iterate_at(evaluation, self._observed, self._reach), factors=factors)
-        return replace(trial, conclusive=conclusive)
+        return replace(trial, conclusive=ready and drift <= self._gatherer.allowed_drift(0.0, evaluation.rider))
+
+    def _refine(self, point: Iterate, state: State) -> Plan[Iterate]:
+        """Least squares keeps its Gram matrix, and every step: a gain can be below the deviance's rounding."""
+        rider = self._gatherer.summary(Curvature(point.factors, self.basis))
+        evaluation = yield from self._evaluate(replace(self._probe(state), gram=False, last=True, rider=rider))
+        return replace(iterate_at(evaluation, point.factors, self._reach), value=point.value, conclusive=True)
 
     def _set_aside(self, point: Iterate, direction: Floats) -> Plan[Iterate]:
         """Separation leaves the other rows unable to fix that direction. An outlier looks alike, but does not."""

@@ -25,6 +25,7 @@ from steelyard.solvers.inverse import Sandwich
 
 # Below this share of every coefficient, leaving a cluster out changes its term by under 2%.
 _HEAVY_SHARE = 0.01
+_SPILL_BYTES = 150 * 10**6
 _FEW_CLUSTERS = 300
 _MOST_INDEXED = 300_000
 # Every task fills a table of its own, so one may take only this share of the memory limit.
@@ -50,6 +51,8 @@ class Clustered(Inference):
         self._name, self._rows = roles["cluster"].text, sum(table.part_rows)
         distinct = yield from Survey(table, None).distinct(roles["cluster"], _MOST_INDEXED)
         self._index = None if distinct.overflowed else distinct.index
+        if distinct.overflowed:
+            self._workspace.charge(_SPILL_BYTES)
 
     def tolerance(self, rows: float) -> float:
         # A cluster's score adds up its rows' errors, but its own size grows only as their root.

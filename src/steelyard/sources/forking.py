@@ -1,0 +1,27 @@
+"""Polars' threads do not survive a fork, and a child that waits for them waits for ever."""
+
+import os
+import threading
+from functools import cache
+
+import polars as pl
+
+from steelyard.contracts.errors import SteelyardError
+
+_PATIENCE_SECONDS = 10
+
+
+def refuse_if_stranded() -> None:
+    if not _polars_answers(os.getpid()):
+        raise SteelyardError(
+            "This process was forked after Polars had started its threads, so Polars cannot run in it. "
+            "Start workers with multiprocessing.get_context('spawn') or 'forkserver', or use threads."
+        )
+
+
+@cache
+def _polars_answers(process: int) -> bool:
+    probe = threading.Thread(target=lambda: pl.Series([1, 0]).sort(), daemon=True)
+    probe.start()
+    probe.join(_PATIENCE_SECONDS)
+    return not probe.is_alive()

@@ -1,0 +1,156 @@
+"""Laws that every public model obeys. A new model is found here by itself, and needs only examples."""
+
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import steelyard as sy
+from steelyard.sources import forking, table
+from tests.support import FLIGHTS, assert_same_fit, make_frame
+
+EXAMPLES = {
+    "GLM": [
+        sy.GLM("y ~ x * g + bs(z, df=5) + poly(cost, 2)"),
+        sy.GLM("event ~ scale(x) + g + C(k)", family="binomial", link="probit"),
+        sy.GLM("count ~ x + h", family="negative_binomial", exposure="z"),
+        sy.GLM("cost ~ x + g:h", family="gamma"),
+    ]
+}
+PUBLIC = [name for name in sy.__all__ if hasattr(getattr(sy, name), "capabilities")]
+MODELS = [model for name in PUBLIC for model in EXAMPLES.get(name, [])]
+CASES = [
+    (model, {"inference": inference, **clustering})
+    for model in MODELS
+    for inference in model.capabilities.inference
+    for clustering in [{}] + [{"cluster": "site"}] * (model.capabilities.clusters and inference in ("auto", "robust"))
+]
+every_case = pytest.mark.parametrize(("model", "options"), CASES)
+
+
+def test_every_public_model_has_examples():
+    assert set(PUBLIC) == set(EXAMPLES)
+
+
+@every_case
+@settings(max_examples=3)
+@given(cuts=st.lists(st.integers(0, 1500), max_size=6))
+def test_any_split_into_files_and_blocks(frame, tmp_path_factory, model, options, cuts):
+    folder, bounds = tmp_path_factory.mktemp("parts"), [0, *sorted(cuts), 1500]
+    for number in range(len(bounds) - 1):
+        frame[bounds[number] : bounds[number + 1]].write_parquet(folder / f"{number}.parquet")
+    whole = sy.fit(model, frame, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(table, "part_target", lambda rows: 1)
+        assert_same_fit(sy.fit(model, folder, **options), whole)
+
+
+@every_case
+def test_blocks_with_no_usable_rows(frame, tmp_path, monkeypatch, model, options):
+    monkeypatch.setattr(table, "part_target", lambda rows: 1)
+    frame.with_columns(w=-1.0).write_parquet(tmp_path / "1.parquet")
+    frame.write_parquet(tmp_path / "2.parquet")
+    assert_same_fit(sy.fit(model, tmp_path, where="w > 0", **options), sy.fit(model, frame, **options))
+
+
+@every_case
+def test_counts_equal_repeated_rows(model, options):
+    frame = make_frame(300).with_columns(n=pl.col("site") % 4)
+    repeated = frame.select(pl.all().gather(pl.int_range(pl.len()).repeat_by("n").explode().drop_nulls()))
+    counted, expected = sy.fit(model, frame, frequency_weights="n", **options), sy.fit(model, repeated, **options)
+    assert_same_fit(counted, expected, 1e-6)
+    assert counted.statistics == pytest.approx(expected.statistics)
+
+
+@every_case
+def test_save_load_and_pickle(frame, tmp_path, model, options):
+    fit = sy.fit(model, frame, **options)
+    fit.save(tmp_path / "fit.sy")
+    interval = None if options["inference"] == "none" else "prediction"
+    expected = fit.predict(frame, interval=interval)
+    for copy in (sy.load(tmp_path / "fit.sy"), pickle.loads(pickle.dumps(fit))):  # noqa: S301
+        assert copy.table().equals(fit.table()) and repr(copy) == repr(fit) and copy.notes == fit.notes
+        assert copy.predict(frame, interval=interval).equals(expected)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_threads_and_memory_change_no_bit(model, monkeypatch):
+    frame = make_frame(200_000)
+    expected = sy.fit(model, frame).table()
+    assert sy.fit(model, frame, memory_limit="1MB").table().equals(expected)
+    for threads in (1, 5):
+        monkeypatch.setattr(pl, "thread_pool_size", lambda threads=threads: threads)
+        assert sy.fit(model, frame).table().equals(expected)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_a_result_holds_no_rows(model):
+    small, large = (len(pickle.dumps(sy.fit(model, make_frame(rows), inference="robust"))) for rows in (500, 50_000))
+    assert large < small + 200
+
+
+def test_two_callers_at_once():
+    frame = make_frame(100_000)
+    with ThreadPoolExecutor(4) as pool:
+        together = list(pool.map(lambda model: sy.fit(model, frame).table(), MODELS))
+    assert all(one.equals(sy.fit(model, frame).table()) for one, model in zip(together, MODELS, strict=True))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system does not fork")
+@pytest.mark.filterwarnings("ignore")
+def test_a_forked_child_is_told_instead_of_hanging(frame, monkeypatch):
+    sy.fit("y ~ g", frame)
+    monkeypatch.setattr(forking, "_PATIENCE_SECONDS", 0.3)
+    if not (child := os.fork()):
+        signal.alarm(20)
+        try:
+            sy.fit("y ~ g", frame)
+        except sy.SteelyardError as error:
+            os._exit(7 if "spawn" in str(error) else 1)
+        finally:
+            os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7
+
+
+def run_python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
+
+
+def test_it_works_where_kernels_cannot_be_cached():
+    result = run_python(
+        "from numba.core import caching; caching.CacheImpl._locator_classes = []; import steelyard as sy;"
+        f"print(sy.fit('arr_delay ~ dep_delay', {str(FLIGHTS)!r}, inference='classical').rows_used)"
+    )
+    assert result.stdout.strip() == "327346" and "NUMBA_CACHE_DIR" in result.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+@pytest.mark.parametrize("layout", ["one row group", "tiny files", "800 columns", "csv"])
+def test_memory_does_not_grow_with_rows(tmp_path, layout):
+    def peak(scale):
+        folder = tmp_path / str(scale)
+        folder.mkdir()
+        columns, rows = (800, 20_000) if layout == "800 columns" else (10, 1_200_000)
+        frame = sy.simulate("linear", rows=rows * scale, columns=columns).collect()
+        if layout == "csv":
+            frame.write_csv(folder / "a.csv", float_precision=4)
+        for number, part in enumerate(
+            frame.iter_slices(2000) if layout == "tiny files" else [frame] * (layout != "csv")
+        ):
+            size = 5000 if layout == "800 columns" else part.height
+            part.write_parquet(folder / f"{number}.parquet", compression="uncompressed", row_group_size=size)
+        code = (
+            f"import steelyard as sy; sy.fit('y ~ .', {str(folder)!r}, memory_limit='100MB', inference='classical');"
+            "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+        )
+        return 1024 * int(run_python(code).stdout), frame.estimated_size()
+
+    (small, small_data), (large, large_data) = peak(1), peak(4)
+    assert large - small < 0.3 * (large_data - small_data)
