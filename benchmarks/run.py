@@ -150,7 +150,8 @@ def setting():
     described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     processor = described.partition("model name")[2].partition("\n")[0].strip(": \t") or platform.machine()
     memory = psutil.virtual_memory().total / 2**30
-    return f"Measured on {os.cpu_count()} cores ({processor}) and {memory:.0f} GB, with Python {platform.python_version()}, {packages}."
+    machine = f"{os.cpu_count()} cores ({processor}) and {memory:.0f} GB"
+    return f"Measured on {machine}, with Python {platform.python_version()}, {packages}."
 
 
 def main():

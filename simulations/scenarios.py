@@ -46,6 +46,10 @@ def rare_events(rng, x, rare):
     return rng.random(len(x)) < expit(-4 + 0.5 * x)
 
 
+def very_rare_events(rng, x, rare):
+    return rng.random(len(x)) < expit(-7 + 0.5 * x)
+
+
 def overdispersed(rng, x, rare):
     return rng.poisson(rng.gamma(2, np.exp(1 + 0.3 * x) / 2))
 
@@ -89,8 +93,9 @@ SCENARIOS = [
     *(_thin(f"Least squares, a level with {rows} rows", rows, normal) for rows in (2, 5, 20)),
     _thin("The same with 20 rows, three times as noisy", 20, noisier),
     _thin("The same with 20 rows, noisier and skewed", 20, skewed_and_noisier, floor=0.88),
-    _thin("Logistic, 2% events, a level with 20 rows", 20, rare_events, 10_000, floor=0.90, family="binomial"),
+    _thin("Logistic, 2% events, a level with 20 rows", 20, rare_events, 10_000, family="binomial"),
     _thin("Logistic, 2% events, a level with 200 rows", 200, rare_events, 10_000, family="binomial"),
+    _thin("Logistic, 0.1% events, a level with 1,000 rows", 1000, very_rare_events, 20_000, family="binomial"),
     _thin("Poisson on overdispersed counts, a level with 5 rows", 5, overdispersed, family="poisson"),
     Scenario("Unequal sampling weights", sampled_unequally, "x", 1.0, "y ~ x", {"sampling_weights": "w"}),
     _clusters("500 even clusters", clustered([10] * 500)),

@@ -46,13 +46,13 @@ class Dense:
         (rows, width), count = self.x.shape, len(sums)
         return self.named(np.sqrt(self.sandwich(sums) * count / (count - 1) * (rows - 1) / (rows - width)))
 
-    def thin(self, dispersion):
+    def thin(self, dispersion, kurtosis=0.0):
         """Standard errors and half-widths as if every coefficient were thin; and their degrees of freedom."""
         a = np.sqrt(self.information)[:, None] * self.x @ self.inverse
         leverage = np.sqrt(self.information) * (a * self.x).sum(1)
         hc2 = self.sandwich(self.scores / np.sqrt(1 - leverage)[:, None])
         errors = np.sqrt(np.maximum(hc2, dispersion * self.inverse.diagonal()))
-        df = np.maximum((a**2).sum(0) ** 2 / (a**4).sum(0) - 1, 1)
+        df = np.maximum((a**2).sum(0) ** 2 / ((a**4).T * (1 + np.maximum(kurtosis, 0) / 2)).sum(1) - 1, 1)
         return self.named(errors), self.named(errors * stats.t.ppf(0.975, df)), self.named(df)
 
     def jackknife(self, cluster):

@@ -43,6 +43,14 @@ def test_thin_terms_follow_the_rule(family, terms, level):
     assert half_widths(fit) == pytest.approx(widths, rel=2e-3)
 
 
+def test_rare_events_cost_degrees_of_freedom():
+    frame = make_frame(450).with_columns(event=pl.col("y") > 2)
+    dense, fit = Dense("event ~ x + g", frame, "binomial"), sy.fit("event ~ x + g", frame, family="binomial")
+    errors, widths, _ = dense.thin(1.0, 1 / dense.information - 6)
+    assert_terms(fit, "std_error", errors, 1e-4)
+    assert half_widths(fit) == pytest.approx(widths, rel=2e-3)
+
+
 def test_only_thin_terms_are_widened():
     frame = with_level(make_frame(20_000), "rare", range(5))
     auto, robust = sy.fit("y ~ x + g", frame), sy.fit("y ~ x + g", frame, inference="robust")

@@ -170,7 +170,8 @@ def test_formulas_cannot_run_code(frame, tmp_path, code):
     assert not list(tmp_path.iterdir())
 
 
-PIECES = "x z g k 0 1 2.5 'a' None + - * : / ** ( ) ( ) , [ ] == > = . ` ~ and not in is if else C( I( log( bs( poly( scale( month( where( round("
+PIECES = "x z g k 0 1 2.5 'a' None + - * : / ** ( ) ( ) , [ ] == > = . ` ~ and not in is"
+PIECES += " if else C( I( log( bs( poly( scale( month( where( round("
 
 
 @settings(max_examples=400)

@@ -21,9 +21,9 @@ from steelyard.summaries.triangle import Triangle
 
 
 @st.composite
-def matrices(draw, rows=st.sampled_from([0, 1, 7, 513, 2500])):
+def matrices(draw, rows=(0, 1, 7, 513, 2500)):
     layout = Layout(draw(st.sampled_from([1, 2, 3, 4, 5, 9, 61])), tuple(draw(st.lists(st.integers(1, 9), max_size=3))))
-    count, rng = draw(rows), np.random.default_rng(draw(st.integers(0, 99)))
+    count, rng = draw(st.sampled_from(rows)), np.random.default_rng(draw(st.integers(0, 99)))
     lines, shifts = rng.normal(size=(layout.dense, count)), rng.normal(size=layout.dense)
     codes = np.array(
         [rng.integers(a, b, count) for a, b in zip(layout.starts, layout.starts[1:], strict=False)], np.uint32
@@ -100,7 +100,7 @@ def test_gram_and_triangle_merge(drawn, places):
     close(r.T @ r, expected)
 
 
-@given(matrices(st.just(513)))
+@given(matrices([513]))
 def test_factorisation_is_a_generalised_inverse(drawn):
     from scipy import sparse
 

@@ -1,5 +1,6 @@
 """The command line. It holds no statistics, and imports the library only once a command runs."""
 
+import gc
 import os
 import signal
 import sys
@@ -8,17 +9,28 @@ from steelyard.contracts.errors import SteelyardError
 
 
 def main() -> None:
-    from steelyard.cli.commands import app
-
-    # Being told to stop unwinds like Ctrl-C, so that scratch files and partial outputs are removed.
-    for name in ("SIGTERM", "SIGHUP"):
-        if hasattr(signal, name) and signal.getsignal(getattr(signal, name)) == signal.SIG_DFL:
-            signal.signal(getattr(signal, name), lambda number, frame: sys.exit(128 + number))
+    # Searching half-imported libraries for garbage is a tenth of a small job's time.
+    gc.disable()
     # BLAS is held to one thread anyway, and starting its idle pool takes time.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Being told to stop unwinds the stack, so that scratch files and partial outputs are removed.
+    for number in (getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, _stop)
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+
+    from steelyard.cli.commands import app
+
     try:
         app(prog_name="steelyard")
     except SteelyardError as error:
         print(f"steelyard: {error}", file=sys.stderr)
         sys.exit(2)
+    finally:
+        gc.freeze()
+
+
+def _stop(number: int, frame: object) -> None:
+    # A second Ctrl-C must not cut the cleaning short.
+    signal.signal(number, signal.SIG_IGN)
+    sys.exit(128 + number)

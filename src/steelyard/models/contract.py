@@ -41,6 +41,8 @@ class Scores:
     information: Floats
     weights: Weights
     clusters: Keys | None
+    kurtosis: Floats | None = None
+    """The excess kurtosis of each outcome, where the model fixes it. It is large for a rare event."""
 
 
 Revisit = Callable[[Callable[[], Summary[Scores]], str], Plan[Any]]

@@ -3,6 +3,9 @@
 Row i moves coefficient j by a[i, j] times its residual, where a = sqrt(W) X inverse(H). The effective
 number of rows behind a coefficient is (sum a^2)^2 / sum a^4. No row's share of any coefficient exceeds
 its leverage, so rows of low leverage can be skipped, and in well-populated data that is all of them.
+
+Where events are rare, a variance is noisier than its rows suggest, by the factor 1 + kurtosis / 2. That
+brings the degrees of freedom down to about twice the number of events.
 """
 
 from collections.abc import Callable
@@ -23,7 +26,8 @@ from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.solvers.inverse import Sandwich
 from steelyard.summaries.gram import Gram
 
-THIN_ROWS = 500
+_THIN_ROWS = 500
+_THIN_EVENTS = 50
 # Shares below this change 1 / df by less than it, and HC2 by less than that fraction.
 _NEGLIGIBLE = 1e-3
 # A row of this leverage is fitted whatever its outcome, so its residual says nothing of its error.
@@ -63,7 +67,8 @@ class Leverages:
         """What HC2 adds to the meat."""
         self.sampled = Gram(layout)
         """The information with sampling weights counted twice: the meat that the model expects."""
-        self.fourth_powers = np.zeros(layout.width)
+        self.fourth_powers = np.zeros((2, layout.width))
+        """Plain, and with the factor for rare events."""
         self.decided = np.zeros(layout.width, bool)
         self.greatest = 0.0
 
@@ -73,7 +78,8 @@ class Leverages:
         if sampling is not None:
             self.sampled.update((x, weighted(scores.information * sampling, counts)))
         leverage = scores.information * x.quadratic_forms(self._influence.inverse.window)
-        rows = np.flatnonzero(leverage > _NEGLIGIBLE)
+        noise = np.ones(len(x)) if scores.kurtosis is None else np.maximum(1 + scores.kurtosis / 2, 1)
+        rows = np.flatnonzero((leverage > _NEGLIGIBLE) | (leverage * noise > 0.5 / _THIN_EVENTS))
         if not len(rows):
             return
         x, leverage = x if len(rows) == len(x) else x.take(rows), leverage[rows]
@@ -82,8 +88,8 @@ class Leverages:
         inflation = np.where(decisive, 0.0, leverage / (1 - leverage))
         self.extra.update((x, weighted(scores.score**2, counts)[rows] * inflation))
         information = scores.information[rows]
-        repeats = product(counts, sampling, sampling)
-        self._add_shares(x, information, information**2 * (1.0 if repeats is None else repeats[rows]), decisive)
+        weights = information**2 * weighted(np.ones(len(noise)), product(counts, sampling, sampling))[rows]
+        self._add_shares(x, information, np.array([weights, weights * noise[rows]]), decisive)
 
     def _add_shares(self, x: Matrix, information: Floats, weights: Floats, decisive: Flags) -> None:
         """A row mostly informs its own columns. Only the others, such as a reference level's, cost a full row."""
@@ -91,12 +97,13 @@ class Leverages:
         own = x.own_products(influence.own).squared()
         spreads = decisive.copy()
         if self._layout.slots:
-            spreads |= information * (x.quadratic_forms(influence.summed) - own.times(np.ones(width))) > _NEGLIGIBLE
-        self.fourth_powers += own.squared().transposed_times(weights * ~spreads)
+            foreign = information * (x.quadratic_forms(influence.summed) - own.times(np.ones(width)))
+            spreads |= (foreign > _NEGLIGIBLE) | (foreign * weights[1] > weights[0] * 0.5 / _THIN_EVENTS)
+        self.fourth_powers += list(map(own.squared().transposed_times, weights * ~spreads))
         rows, step = np.flatnonzero(spreads), max(1, _ENTRIES_AT_ONCE // width)
         for batch in (rows[start : start + step] for start in range(0, len(rows), step)):
             squares = influence.on_all(x.take(batch)) ** 2
-            self.fourth_powers += squares**2 @ weights[batch]
+            self.fourth_powers += weights[:, batch] @ (squares**2).T
             self.decided |= squares @ (information[batch] * decisive[batch]) > _DECIDED_SHARE
 
     def merge(self, other: Self) -> None:
@@ -126,8 +133,8 @@ class RobustWithThinTerms(Inference):
         sampled = bool(found.sampled.diagonal.any())
         expected = Sandwich(inverse, found.sampled.whole() if sampled else None)
         squares = expected.variances(basis) / solution.curvature.variances if sampled else 1.0
-        df = np.maximum(squares**2 / found.fourth_powers - 1, 1.0)
-        thin = (df < THIN_ROWS) & (solution.curvature.variances > 0)
+        by_rows, df = np.maximum(squares**2 / found.fourth_powers - 1, 1.0)
+        thin = ((by_rows < _THIN_ROWS) | (df < _THIN_EVENTS)) & (solution.curvature.variances > 0)
         if not thin.any():
             return result
         hc2 = Sandwich(inverse, found.meat.gram.plus(found.extra).whole())

@@ -64,9 +64,10 @@ class CsvReader:
         for frame in _batches(query, [*columns, _SURPLUS]):
             surplus = frame.drop_in_place(_SURPLUS)
             if surplus.null_count() < frame.height:
+                row = first + surplus.is_not_null().arg_true()[0] + 1
                 raise SteelyardError(
-                    f"Row {first + surplus.is_not_null().arg_true()[0] + 1:,} of {self.file.label} has more fields than "
-                    f"its header. Put quotes around any value that contains {quoted(self._separator)}."
+                    f"Row {row:,} of {self.file.label} has more fields than its header. "
+                    f"Put quotes around any value that contains {quoted(self._separator)}."
                 )
             first += frame.height
             yield frame

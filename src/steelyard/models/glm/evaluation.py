@@ -42,9 +42,12 @@ class State:
         return eta, Terms(*masked), inside
 
 
-def scores_of(rows: Rows, terms: Terms) -> Scores:
-    each = rows.weights.each
-    return Scores(rows.x, weighted(terms.score, each), weighted(terms.information, each), rows.weights, rows.clusters)
+def scores_of(rows: Rows, terms: Terms, family: Family) -> Scores:
+    weights = rows.weights
+    # Precision weights have no scale of their own, so they say nothing of how rare an event is.
+    kurtosis = family.kurtosis(terms.information) if weights.precision is None else None
+    score, information = weighted(terms.score, weights.each), weighted(terms.information, weights.each)
+    return Scores(rows.x, score, information, weights, rows.clusters, kurtosis)
 
 
 class NullSums:
@@ -114,7 +117,7 @@ class Evaluation:
         if self.null:
             self.null.update(rows)
         if self.rider:
-            self.rider.update(scores_of(rows, terms))
+            self.rider.update(scores_of(rows, terms, family))
         if probe.theta and isinstance(family, NegativeBinomial):
             slope, bend, cross = family.theta_terms(rows.y, eta, terms.score)
             kept = product(weights, inside)

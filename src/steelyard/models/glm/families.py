@@ -14,6 +14,7 @@ from steelyard.design.weights import Weights, total, weighted
 from steelyard.models.glm.links import EXP_LIMIT, LINKS, Link, cloglog_tails, probit_tails
 
 _TINY = 1e-300
+_RAREST = 1e-12
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,6 +75,9 @@ class Family(ABC):
     def edges(self, y: Floats) -> tuple[Flags, Flags] | None:
         """The rows at the lowest and at the highest possible outcome, which a mean can only approach."""
         return (y == 0, np.zeros(len(y), bool)) if self.allows_zero else None
+
+    def kurtosis(self, information: Floats) -> Floats | None:
+        return None
 
     def deviance_constant(self, y: Floats, weights: Weights) -> float:
         """The part of the total deviance that `terms` leaves out."""
@@ -166,6 +170,10 @@ class Binomial(Family):
     def edges(self, y: Floats) -> tuple[Flags, Flags]:
         return y == 0, y == 1
 
+    def kurtosis(self, information: Floats) -> Floats:
+        # Exact for the logit link. The others give a rare event's information the same order of size.
+        return 1 / np.maximum(information, _RAREST) - 6
+
     def deviance_constant(self, y: Floats, weights: Weights) -> float:
         if (y * y == y).all():
             return 0.0
@@ -188,6 +196,9 @@ class Poisson(Family):
         mean = np.exp(eta)
         residual = y - mean
         return Terms(2 * (y * (np.log(np.maximum(y, _TINY)) - eta) - residual), residual, mean, mean)
+
+    def kurtosis(self, information: Floats) -> Floats:
+        return 1 / np.maximum(information, _RAREST)
 
     def likelihood_constant(self, y: Floats, weights: Weights) -> float:
         return total(by_count(lambda k: special.xlogy(k, k) - k - special.gammaln(k + 1), y), weights.all)

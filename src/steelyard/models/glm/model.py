@@ -137,7 +137,9 @@ class _Recipe:
 
         def revisit(summary: Callable[[], Summary[Scores]], label: str) -> Plan[Any]:
             at = final.state
-            return summarise_as(encoder.view, lambda rows: scores_of(rows, at.terms(rows)[1]), summary, label)
+            return summarise_as(
+                encoder.view, lambda rows: scores_of(rows, at.terms(rows)[1], at.family), summary, label
+            )
 
         separated = np.flatnonzero(touched_by(search.basis, final.factors.null_space())).tolist()
         withheld = dict.fromkeys(
