@@ -34,6 +34,7 @@ WRITERS = {
     "semicolons.csv": lambda frame, path: frame.write_csv(
         path, separator=";", include_bom=True, line_terminator="\r\n"
     ),
+    "padded.csv": lambda frame, path: frame.rename(lambda name: f" {name} ").write_csv(path),
     "quoted.csv": lambda frame, path: frame.write_csv(path, quote_style="always"),
     "a.csv.gz": lambda frame, path: path.write_bytes(gzip.compress(frame.write_csv().encode())),
     "a.arrow": pl.DataFrame.write_ipc,
@@ -262,6 +263,9 @@ def test_damage_inside_a_parquet_file_is_named(frame, tmp_path):
         (b"y,x,x\n1,2,3\n", "two columns named 'x'"),
         (b"y,x,note\n1,2,a\n2,1,000,b\n3,4,c\n", "more fields"),
         (b"y,x\n1,\xe9\n", "UTF-8"),
+        (b"y,x\r1,2\r", "line endings"),
+        (b"Sales,,\ny,x,z\n1,2,3\n", "begins with 'Sales'"),
+        (b"sep=;\ny;x;z\n1;2;3\n", "begins with 'sep='"),
     ],
 )
 def test_bad_csv(tmp_path, content, message):

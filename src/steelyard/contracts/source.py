@@ -62,3 +62,25 @@ class Source(ABC):
     @abstractmethod
     def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
         """Make these columns readable for as long as the workspace lives."""
+
+
+class Derived(Source):
+    """A source made from another, and the same as it except where a subclass says."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+
+    @property
+    def label(self) -> str:
+        return self._source.label
+
+    @property
+    def columns(self) -> Sequence[str]:
+        return self._source.columns
+
+    @property
+    def paths(self) -> Sequence[Path]:
+        return self._source.paths
+
+    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+        return self._source.open(columns, workspace)

@@ -1,35 +1,26 @@
 """A source cut down by `where=`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from steelyard.contracts.errors import SteelyardError, quoted
-from steelyard.contracts.source import Source, Table
+from steelyard.contracts.source import Derived, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.expression import Expression
 from steelyard.design.program import Program
 
 
-class Filtered(Source):
+class Filtered(Derived):
     """Rows for which the condition is null are left out, as in SQL."""
 
     def __init__(self, source: Source, where: str) -> None:
         if not isinstance(where, str):
             raise SteelyardError('where= takes text, such as "fare > 0".')
-        self._source = source
+        super().__init__(source)
         self._condition = Expression.parse(where, set(source.columns), source.label)
 
     @property
     def label(self) -> str:
         return f"{self._source.label} where {quoted(self._condition.text)}"
-
-    @property
-    def columns(self) -> Sequence[str]:
-        return self._source.columns
-
-    @property
-    def paths(self) -> Sequence[Path]:
-        return self._source.paths
 
     def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
         condition = self._condition

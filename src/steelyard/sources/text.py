@@ -28,24 +28,39 @@ class CsvReader:
         self.columns: list[str] = []
         self._separator = ","
         with file.reading():
-            header = pl.scan_lines(file.path, glob=False).head(_SNIFFED_ROWS).collect().to_series()
-        if line := next((line for line in header if line.strip("\ufeff")), None):
-            splits = {mark: _fields(line.lstrip("\ufeff"), mark) for mark in _SEPARATORS}
-            tabbed = ".tsv" in file.path.name.lower() and len(splits["\t"]) > 1
-            self._separator = "\t" if tabbed else max(splits, key=lambda mark: len(splits[mark]))
-            self._header = splits[self._separator]
+            head = pl.scan_lines(file.path, glob=False).head(_SNIFFED_ROWS).collect().to_series()
+        if lines := [line.lstrip("\ufeff") for line in head if line.strip("\ufeff")]:
+            widths = {mark: len(_fields(lines[0], mark)) for mark in _SEPARATORS}
+            tabbed = ".tsv" in file.path.name.lower() and widths["\t"] > 1
+            self._separator = "\t" if tabbed else max(widths, key=lambda mark: widths[mark])
+            self._header = [name.strip() for name in _fields(lines[0], self._separator)]
+            self._check_header(lines)
             with file.reading():
-                self.columns = self._scan().collect_schema().names()
+                self._spelled = self._scan().collect_schema().names()
+            self.columns = _trimmed(self._spelled)
+
+    def _check_header(self, lines: list[str]) -> None:
+        if "\r" in lines[0].strip():
+            raise SteelyardError(f"{self.file.label} has old Mac line endings (CR). Save it with LF or CRLF.")
+        lone = sum(map(bool, self._header)) == 1 and len(lines) > 2
+        if lone and self._header[0] and any(sum(map(bool, _fields(lines[-1], mark))) > 2 for mark in _SEPARATORS):
+            raise SteelyardError(
+                f"{self.file.label} begins with {quoted(self._header[0])}, which is not a header for the lines "
+                "below. Remove whatever comes before the column names."
+            )
 
     def _scan(self, **options: Any) -> pl.LazyFrame:
         return pl.scan_csv(self.file.path, glob=False, separator=self._separator, infer_schema=False, **options)
+
+    def _named(self, query: pl.LazyFrame) -> pl.LazyFrame:
+        return query.rename({old: new for old, new in zip(self._spelled, self.columns, strict=True) if old != new})
 
     def frames(self, columns: Sequence[str], as_text: set[str]) -> Iterator[pl.DataFrame]:
         """The columns as text, except that plainly fractional ones are parsed directly, which is faster."""
         if repeated := [name for name in columns if self._header.count(name) > 1]:
             raise SteelyardError(f"{self.file.label} has two columns named {quoted(repeated[0])}. Rename one.")
         self._check_last_line()
-        head = self._scan().select(map(column, columns)).head(_SNIFFED_ROWS).collect()
+        head = self._named(self._scan()).select(map(column, columns)).head(_SNIFFED_ROWS).collect()
         fractional = [series.name for series in head if series.name not in as_text and _is_fractional(series.alias(""))]
         done = 0
         try:
@@ -59,8 +74,9 @@ class CsvReader:
 
     def _rows(self, columns: Sequence[str], fractional: Sequence[str], first: int) -> Iterator[pl.DataFrame]:
         # Polars ignores surplus fields when it reads only some columns. One more column catches them.
-        schema = dict.fromkeys([*self.columns, _SURPLUS], pl.String) | dict.fromkeys(fractional, pl.Float64)
-        query = self._scan(schema=schema, missing_columns="insert", null_values=[""]).slice(first)
+        types = (pl.Float64 if name in fractional else pl.String for name in self.columns)
+        schema = dict(zip(self._spelled, types, strict=True)) | {_SURPLUS: pl.String}
+        query = self._named(self._scan(schema=schema, missing_columns="insert", null_values=[""])).slice(first)
         for frame in _batches(query, [*columns, _SURPLUS]):
             surplus = frame.drop_in_place(_SURPLUS)
             if surplus.null_count() < frame.height:
@@ -93,6 +109,11 @@ def _fields(line: str, separator: str) -> list[str]:
         return next(csv.reader([line], delimiter=separator))
     except csv.Error:
         return [line]
+
+
+def _trimmed(names: list[str]) -> list[str]:
+    trimmed = [name.strip() for name in names]
+    return trimmed if len(set(trimmed)) == len(names) else names
 
 
 def _is_fractional(text: pl.Series) -> bool:

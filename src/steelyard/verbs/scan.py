@@ -1,7 +1,7 @@
 """`sy.scan`."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import chain
 from pathlib import Path
@@ -11,34 +11,15 @@ import polars as pl
 
 from steelyard.contracts.errors import listed, printable
 from steelyard.contracts.plan import View
-from steelyard.contracts.source import Source, Table, column
-from steelyard.contracts.workspace import Workspace
+from steelyard.contracts.source import Derived, column
 from steelyard.design.filtered import Filtered
 from steelyard.engine.driver import driving
 from steelyard.sources.opening import as_source
 from steelyard.sources.writing import check_output, write_frames
 
 
-class Data(Source):
+class Data(Derived):
     """Rows that have been named but not read. Any verb takes it."""
-
-    def __init__(self, source: Source) -> None:
-        self._source = source
-
-    @property
-    def label(self) -> str:
-        return self._source.label
-
-    @property
-    def columns(self) -> Sequence[str]:
-        return self._source.columns
-
-    @property
-    def paths(self) -> Sequence[Path]:
-        return self._source.paths
-
-    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
-        return self._source.open(columns, workspace)
 
     def collect(self) -> pl.DataFrame:
         """Every row, in memory."""
