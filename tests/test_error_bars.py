@@ -92,7 +92,7 @@ def test_both_forms_of_the_jackknife_agree(frame, monkeypatch, family, terms, sp
 
     subtracted = fit()
     monkeypatch.setattr(clustering, "_FEW_CLUSTERS", 0)
-    monkeypatch.setattr(jackknife, "_NEGLIGIBLE", 0.0)
+    monkeypatch.setattr(jackknife, "_LEAST_SHARE", 0.0)
     monkeypatch.setattr(jackknife, "_ENTRIES_A_PASS", 500)
     monkeypatch.setattr(clustering, "_TABLE_SHARE", 0 if spilled else 1)
     assert_same_fit(fit(), subtracted, 1e-7)

@@ -148,6 +148,7 @@ class TestSeparation:
         assert all(by_term(fit, "upper")[term] is None for term in withheld)
         rest = sy.fit(f"event ~ x + {terms}", frame, where=f"g != '{level}'", **options)
         assert by_term(fit)["x"] == pytest.approx(by_term(rest)["x"], rel=1e-8)
+        assert by_term(fit, "std_error")["x"] == pytest.approx(by_term(rest, "std_error")["x"], rel=1e-6)
         assert fit.deviance == pytest.approx(rest.deviance, rel=1e-8)
         assert fit.predict(frame.filter(pl.col("g") == level))["prediction"].max() == 0
 
@@ -269,6 +270,43 @@ def test_counts_that_are_not_overdispersed(frame):
     fit = sy.fit("k ~ x", frame, family="negative_binomial")
     assert "upper limit" in fit.notes[0]
     assert_terms(fit, "estimate", by_term(sy.fit("k ~ x", frame, family="poisson")), 1e-5)
+
+
+@pytest.mark.parametrize(("theta", "mean"), [(20, 1000), (50, 30), (0.2, 5)])
+def test_theta_is_found_however_large_the_counts(theta, mean):
+    from scipy import optimize, stats
+
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=500)
+    y = rng.poisson(rng.gamma(theta, mean * np.exp(0.7 * x) / theta))
+
+    def loss(p):
+        return -stats.nbinom.logpmf(y, np.exp(p[2]), 1 / (1 + np.exp(p[0] + p[1] * x - p[2]))).sum()
+
+    best = optimize.minimize(loss, [np.log(mean), 0.7, np.log(theta)], method="Nelder-Mead", tol=1e-9)
+    fit = sy.fit("y ~ x", {"x": x, "y": y}, family="negative_binomial")
+    assert [*fit.table()["estimate"], np.log(fit.statistics["theta"])] == pytest.approx(best.x, abs=1e-4)
+
+
+@pytest.mark.parametrize("term", ["g", "(g == 'a')"])
+@pytest.mark.parametrize("level", ["a", "z"])
+@pytest.mark.parametrize("ratio", [1 / 30, 1e-3])
+def test_a_rare_level_is_not_thrown_past_its_answer(term, level, ratio):
+    rng = np.random.default_rng(0)
+    x, rare = rng.normal(size=30_000), np.arange(30_000) < 2
+    y = np.ceil(rng.gamma(2, 500 * np.exp(x) * np.where(rare, ratio, 1)))
+    data = {"x": x, "y": y, "g": np.where(rare, level, "m")}
+    fit = sy.fit(f"y ~ x + {term.replace('a', level)}", data, family="negative_binomial", theta=2)
+    mean = fit.predict(data)["prediction"].to_numpy()
+    scores = (y - mean) / (2 + mean)
+    assert not noted(fit) and [scores[rare].sum(), scores.sum(), scores @ x] == pytest.approx([0, 0, 0], abs=1e-6)
+
+
+def test_vanishing_weight_is_not_called_separation():
+    data = {"g": ["a"] * 100 + ["b"] * 100, "y": np.tile([0.9, 1.1], 100) * np.repeat([1, 1e6], 100)}
+    with pytest.raises(sy.SteelyardError, match="reference level"):
+        sy.fit("y ~ g", data, link="log")
+    assert by_term(sy.fit("y ~ C(g, 'b')", data, link="log"))["C(g, 'b')[T.a]"] == pytest.approx(np.log(1e-6))
 
 
 def test_perfect_and_saturated_fits():

@@ -140,7 +140,7 @@ class Solution:
     withheld: Mapping[int, str]
     """Why a stored column's coefficient has no estimate."""
     rows: float
-    """Counting each as often as its frequency weight says."""
+    """Those that inform the fit, counting each as often as its frequency weight says."""
     rank: int
     dispersion: float | None
     """None where the family fixes it at one."""

@@ -51,12 +51,12 @@ def minimise(point: P, advance: Callable[[P, float, bool], Plan[P]], tolerance: 
     for _ in range(MOST_EVALUATIONS):
         if point.conclusive and (point.change <= tolerance or stalled):
             return point
-        last = fraction == 1 and (rate * point.change**2 <= tolerance or point.change <= _ROUNDING)
+        last = fraction == 1 and (rate * min(point.change, 1e9) ** 2 <= tolerance or point.change <= _ROUNDING)
         trial = yield from advance(point, fraction, last)
         if trial.value <= point.value + point.slack:
             stalled = _ROUNDING >= trial.change > 0.3 * point.change
             if fraction == 1 and point.change > _ROUNDING and rate:
-                rate = min(max(trial.change / point.change**2, 0.02), 10.0)
+                rate = min(max(trial.change / point.change / point.change, 0.02), 10.0)
             point, fraction = trial, 1.0
         else:
             fraction /= 2 if isfinite(trial.value) and trial.value < 10 * abs(point.value) else 8

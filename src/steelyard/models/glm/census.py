@@ -53,6 +53,14 @@ class Census:
         return int(self.cells[0].sum())
 
     @property
+    def has_edge_rows(self) -> bool:
+        return bool(self.cells[0, 1:].any())
+
+    @property
+    def all_at_one_edge(self) -> bool:
+        return bool(self.cells[0, 1:].max() == self.stored_rows)
+
+    @property
     def rows(self) -> float:
         """Counting each as often as its frequency weight says."""
         return float(self._sums[0])

@@ -1,7 +1,7 @@
 """One pass of a GLM: everything that is gathered at one set of coefficients."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -25,6 +25,9 @@ class State:
     family: Family
     coefficients: Floats
     boundary: Boundary = field(default_factory=Boundary)
+
+    def set_aside(self, direction: Floats) -> "State":
+        return replace(self, boundary=self.boundary.extended(direction))
 
     def predictor(self, rows: Rows) -> Floats:
         eta = rows.x.times(self.coefficients)
@@ -90,6 +93,8 @@ class Evaluation:
         family, layout = probe.state.family, probe.layout
         self.deviance = 0.0
         self.pearson = 0.0
+        self.set_aside = np.zeros(2)
+        """Separated rows: their number, and the population that they stand for."""
         self.least_curvature = np.inf
         self.gradient = np.zeros(layout.width)
         self.theta_sums = np.zeros(3)
@@ -111,6 +116,9 @@ class Evaluation:
             self.gram.update((x, weighted(terms.information if probe.last else terms.curvature, weights)))
         if probe.last and not family.is_linear:
             self.pearson += total(terms.score**2 / np.maximum(terms.information, 1e-300), weights)
+        if inside is not None:
+            counts = weighted(1 - inside, rows.weights.frequency)
+            self.set_aside += [counts.sum(), total(counts, rows.weights.sampling)]
         if self.census:
             self.census.update(rows)
             self.least_curvature = min(self.least_curvature, terms.curvature.min(initial=np.inf))
@@ -129,6 +137,7 @@ class Evaluation:
 
     def merge(self, other: Self) -> None:
         self.deviance += other.deviance
+        self.set_aside += other.set_aside
         self.pearson += other.pearson
         self.least_curvature = min(self.least_curvature, other.least_curvature)
         self.gradient += other.gradient

@@ -123,8 +123,8 @@ class Gaussian(Family):
     def check(self, y: Floats, name: str) -> None:
         pass
 
-    def edges(self, y: Floats) -> None:
-        return None
+    def edges(self, y: Floats) -> tuple[Flags, Flags] | None:
+        return None if self.is_linear else super().edges(y)
 
     def likelihood_constant(self, y: Floats, weights: Weights) -> float:
         return 0.0 if weights.precision is None else total(np.log(weights.precision), weights.frequency) / 2

@@ -133,7 +133,7 @@ class _Recipe:
     def _solution(self, search: Search, final: Iterate, null_deviance: float) -> Solution:
         encoder, census, state = search.encoder, search.census, final.moved(1.0)
         rank = int(search.active.sum())
-        dispersion, cautious = dispersions(final, census, rank, self.roles)
+        dispersion, cautious = dispersions(final, census, self.roles)
 
         def revisit(summary: Callable[[], Summary[Scores]], label: str) -> Plan[Any]:
             at = final.state
@@ -146,7 +146,7 @@ class _Recipe:
             separated, "separation: some outcomes are predicted perfectly, so there is no finite estimate"
         )
         dropped = search.coefficients.columns[~search.active[search.coefficients.columns]].tolist()
-        withheld |= dict.fromkeys(dropped, "dropped: earlier terms determine it")
+        withheld |= dict.fromkeys(dropped, "dropped: earlier terms determine it, exactly or very nearly")
         return Solution(
             title=f"{state.family.title}: {' '.join(self.text.split())}",
             predictor=GLMPredictor(encoder.design, state, census.occupied, self.roles, cautious),
@@ -154,8 +154,8 @@ class _Recipe:
             estimates=state.coefficients,
             curvature=Curvature(final.factors, search.basis),
             withheld=withheld,
-            rows=census.rows,
-            rank=rank,
+            rows=census.rows - final.evaluation.set_aside[0],
+            rank=final.factors.rank,
             dispersion=dispersion,
             cautious_dispersion=cautious,
             statistics=fit_statistics(final, census, rank, null_deviance, self.roles)

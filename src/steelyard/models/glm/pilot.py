@@ -18,6 +18,8 @@ from steelyard.solvers.newton import NotConverged, minimise
 # The next step is about the square of this, well inside the sample's own error.
 _TOLERANCE = 0.05
 _SHORT_STEP = 0.25
+# After a corrected step, the next is about this times its cube.
+_CORRECTED_RATE = 0.12
 
 
 def pilot(sample: Encoder, start: State, theta: bool) -> Plan[State]:
@@ -48,7 +50,7 @@ def pilot(sample: Encoder, start: State, theta: bool) -> Plan[State]:
         return replace(iterate_at(evaluation, Factorisation(evaluation.gram, active), 0.0), conclusive=True)
 
     def advance(point: Iterate, fraction: float, last: bool) -> Plan[Iterate]:
-        evaluation = yield from evaluate(point.moved(fraction))
+        evaluation = yield from evaluate(point.shortened(columns.indicators * 1.0).moved(fraction))
         return penalised(evaluation) if np.isfinite(objective(evaluation)) else replace(point, value=np.inf)
 
     try:
@@ -89,4 +91,4 @@ def sharpened(sample: Encoder, point: Iterate) -> Plan[Iterate]:
         found = yield from summarise(sample.view, partial(_Remainder, point.state, step), "Fitting a sample")
         step = point.step + point.factors.solve(found.gradient * point.factors.gram.diagonal[0] / found.information)
     # The sample's relative error is about the size of the step, which is also the sample's own error.
-    return replace(point, step=step, rate=0.12 * point.change) if np.isfinite(step).all() else point
+    return replace(point, step=step, rate=_CORRECTED_RATE * point.change) if np.isfinite(step).all() else point

@@ -3,11 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+from scipy import sparse
 
-from steelyard.contracts.arrays import Floats
+from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError, counted, listed, quoted
 from steelyard.contracts.plan import Plan, summarise, summarise_as
 from steelyard.design.basis import user_basis
+from steelyard.design.columns import Coefficients
 from steelyard.design.rows import Encoder
 from steelyard.design.weights import weighted
 from steelyard.models.contract import Curvature, Gatherer
@@ -28,9 +30,23 @@ _SMALL_DATA = 20_000
 # A Gram matrix loses twice the digits that a QR does. Small data can afford to be fussy.
 _LEAST_PIVOT, _SMALL_DATA_PIVOT = 1e-6, 0.05
 _PASSES_BEFORE_SUSPECTING_SEPARATION = 4
+_MOST_RANKS_LOST = 12
 
 
 class Search:
+    """The attributes declared here are settled by the first pass."""
+
+    census: Census
+    coefficients: Coefficients
+    active: Flags
+    """The stored columns that get a coefficient."""
+    basis: sparse.csr_array
+    _reach: Floats
+    _leverage: float
+    """A guess at the largest, from the rarest level."""
+    _observed: Factorisation
+    _rows_just_set_aside: bool
+
     def __init__(self, encoder: Encoder, null_start: State, gatherer: Gatherer, theta: bool) -> None:
         self.encoder = encoder
         self.null = NullFit(null_start.coefficients[0], encoder.design.columns.has_constant)
@@ -40,6 +56,7 @@ class Search:
         self._theta = theta
         self._layout = encoder.design.columns.layout
         self._recession_tolerance = 1e-6
+        self._ranks_lost = 0
 
     def run(self, sample: Encoder | None) -> Plan[Iterate]:
         start = (yield from pilot(sample, self._null_start, self._theta)) if sample else self._null_start
@@ -96,8 +113,8 @@ class Search:
     def _check_census(self, census: Census) -> None:
         columns, outcome = self.encoder.design.columns, self.encoder.outcome.name
         if not census.stored_rows:
-            raise no_usable_rows(census.dropped)
-        if not census.cells[0, 0] and census.cells[0, 1:].min() == 0:
+            raise no_usable_rows(census.dropped, sum(self.encoder.table.part_rows))
+        if census.all_at_one_edge:
             raise SteelyardError(
                 f"The outcome {quoted(outcome)} is the same in every usable row, so there is nothing to fit."
             )
@@ -156,7 +173,7 @@ class Search:
         self.active, self._observed = factors.active, factors
         self.basis = user_basis(design, self.active, census.occupied, factors.dependence)
         self._leverage = 1 / census.cells.sum(1)[census.occupied].min()
-        self._reach: Floats = design.columns.indicators.astype(float)
+        self._reach = design.columns.indicators.astype(float)
         self._reach[: self._layout.dense] = census.reach
 
         # The start may use columns that have no coefficient: express the same fit without them.
@@ -164,11 +181,13 @@ class Search:
         coefficients = state.coefficients - stray + factors.solve(first.gram.times(stray))
         boundary = state.boundary.extended(*census.pure_cells(design.columns.indicators))
         first.probe = replace(first.probe, state=State(state.family, coefficients, boundary))
+        self._rows_just_set_aside = bool(boundary)
         point = iterate_at(first, factors, self._reach)
         # That step still counts the rows just set aside, so it cannot be the last.
         return replace(point, change=max(point.change, 0.1)) if boundary else point
 
     def _advance(self, point: Iterate, fraction: float, last: bool) -> Plan[Iterate]:
+        point = point.shortened(self._reach)
         state = point.moved(fraction)
         if state.family.is_linear:
             return (yield from self._refine(point, state))
@@ -176,7 +195,7 @@ class Search:
         has_expected = state.family.is_canonical or point.evaluation.probe.last
         drift = point.change if has_expected else 1.0
         ready = last and drift <= self._gatherer.allowed_drift(self._leverage)
-        suspect = self.passes >= _PASSES_BEFORE_SUSPECTING_SEPARATION and self.census.cells[0, 1:].any()
+        suspect = self.passes >= _PASSES_BEFORE_SUSPECTING_SEPARATION and self.census.has_edge_rows
         evaluation = yield from self._evaluate(
             replace(
                 self._probe(state),
@@ -190,6 +209,9 @@ class Search:
 
         assert evaluation.gram
         factors = Factorisation(evaluation.gram, self.active)
+        if factors.rank < point.factors.rank and not self._rows_just_set_aside:
+            return (yield from self._explain_lost_rank(point, state, factors))
+        self._rows_just_set_aside = False
         if not last:
             self._observed = factors
         # The observed information steps better, even when it is a pass old.
@@ -199,6 +221,22 @@ class Search:
             return (yield from self._set_aside(trial, point.step / threshold))
         return replace(trial, conclusive=ready and drift <= self._gatherer.allowed_drift(0.0, evaluation.rider))
 
+    def _explain_lost_rank(self, point: Iterate, state: State, factors: Factorisation) -> Plan[Iterate]:
+        """Some direction has lost all its weight. Either its rows are separated, or the step went too far."""
+        direction = factors.null_space() @ point.step[factors.active & ~factors.free]
+        evaluation = yield from self._evaluate(replace(self._probe(state), gram=False, direction=direction))
+        if evaluation.recession and (threshold := evaluation.recession.threshold(self._recession_tolerance)):
+            evaluation = yield from self._evaluate(self._probe(state.set_aside(direction / threshold)))
+            assert evaluation.gram
+            return iterate_at(evaluation, Factorisation(evaluation.gram, self.active), self._reach)
+        self._ranks_lost += 1
+        if self._ranks_lost > _MOST_RANKS_LOST:
+            raise SteelyardError(
+                "The fit did not converge: some rows carry under a ten-billionth of the weight of others, and a "
+                "coefficient rests on them. Choose a reference level with a typical mean, or another family or link."
+            )
+        return replace(point, value=np.inf)
+
     def _refine(self, point: Iterate, state: State) -> Plan[Iterate]:
         """Least squares keeps its Gram matrix, and every step: a gain can be below the deviance's rounding."""
         rider = self._gatherer.summary(Curvature(point.factors, self.basis))
@@ -207,7 +245,7 @@ class Search:
 
     def _set_aside(self, point: Iterate, direction: Floats) -> Plan[Iterate]:
         """Separation leaves the other rows unable to fix that direction. An outlier looks alike, but does not."""
-        state = replace(point.state, boundary=point.state.boundary.extended(direction))
+        state = point.state.set_aside(direction)
         evaluation = yield from self._evaluate(self._probe(state))
         assert evaluation.gram and point.evaluation.recession
         factors = Factorisation(evaluation.gram, self.active)
@@ -217,9 +255,10 @@ class Search:
         return point
 
 
-def no_usable_rows(dropped: dict[str, int]) -> SteelyardError:
+def no_usable_rows(dropped: dict[str, int], stored: int) -> SteelyardError:
     causes = listed(f"{count:,} {cause}" for cause, count in dropped.items())
-    return SteelyardError(f"No usable rows: {causes or 'the data is empty, or where= leaves nothing'}.")
+    otherwise = f"none of the {stored:,} meets the where condition" if stored else "the data is empty"
+    return SteelyardError(f"No usable rows: {causes or otherwise}.")
 
 
 def too_many_coefficients(count: int, rows: float, widths: dict[str, int]) -> SteelyardError:

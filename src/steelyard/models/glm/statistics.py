@@ -8,11 +8,12 @@ from steelyard.models.glm.families import Binomial, NegativeBinomial
 from steelyard.models.glm.steps import Iterate
 
 
-def dispersions(final: Iterate, census: Census, rank: int, roles: Roles) -> tuple[float | None, float]:
+def dispersions(final: Iterate, census: Census, roles: Roles) -> tuple[float | None, float]:
     """The family's dispersion (None if fixed at one), and one that does not trust the family."""
-    family, spare = final.state.family, census.rows - rank
+    rows, population = (census.rows, census.population) - final.evaluation.set_aside
+    family, spare = final.state.family, rows - final.factors.rank
     squares = _deviance(final, census) if family.is_linear else final.evaluation.pearson
-    pearson = squares / spare * census.rows / census.population if spare > 0 else np.nan
+    pearson = squares / spare * rows / population if spare > 0 else np.nan
     if family.estimates_dispersion:
         return pearson, pearson
     if "precision_weights" in roles:

@@ -10,7 +10,10 @@ from steelyard.models.glm.families import NegativeBinomial
 from steelyard.solvers.factorisation import Factorisation
 
 MOST_THETA = 1e6
-_LONGEST_THETA_STEP = 3.0
+# In a logarithm, Newton's quadratic means little beyond this distance.
+_LONGEST_STEP = 3.0
+# A column's extreme row counts for this much against the typical row.
+_EXTREME_ROW_WEIGHT = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +28,17 @@ class Iterate:
     change: float = np.inf
     rate: float = 0.25
     conclusive: bool = False
+
+    def shortened(self, reach: Floats) -> "Iterate":
+        """The gain on all other rows could hide a step that throws a rare level far past its answer.
+
+        A coefficient that already has a large effect may move further, so outliers cost few passes.
+        """
+        allowed = _LONGEST_STEP + np.abs(self.state.coefficients * reach)
+        excess = (np.abs(self.step * reach) / allowed).max()
+        if excess <= 1 or not self.state.family.link.unitless:
+            return self
+        return replace(self, step=self.step / excess, theta_step=self.theta_step / excess)
 
     def moved(self, fraction: float) -> State:
         family = self.state.family
@@ -48,6 +62,7 @@ def iterate_at(evaluation: Evaluation, factors: Factorisation, reach: Floats | f
         step, theta_step = _with_theta(evaluation, factors, step, state.family.theta)
 
     # The step's typical effect on a row, against the smaller of one and the typical residual.
+    # The floors keep a perfect fit, which has no residuals, from chasing rounding errors.
     gram, unitless = factors.gram, state.family.link.unitless
     weight, deviance = gram.diagonal[0], abs(evaluation.deviance)
     fitted = float(state.coefficients @ gram.times(state.coefficients))
@@ -55,7 +70,7 @@ def iterate_at(evaluation: Evaluation, factors: Factorisation, reach: Floats | f
     change = float(np.sqrt(abs(step @ gram.times(step)) / scale)) if scale > 0 else 0.0
     if unitless:
         # A rare level or an outlying row hardly shows in an average.
-        change = max(change, 0.2 * float(np.abs(step * reach).max()))
+        change = max(change, _EXTREME_ROW_WEIGHT * float(np.abs(step * reach).max()))
         change = max(change, abs(theta_step) * min(1.0, abs(evaluation.theta_sums[2]) / max(weight, 1e-300)) ** 0.5)
     value = objective(evaluation)
     slack = 1e-9 * abs(value) + 1e-12 * (weight if unitless else 1e-12 * fitted)
@@ -69,6 +84,6 @@ def _with_theta(evaluation: Evaluation, factors: Factorisation, step: Floats, th
     bend = evaluation.theta_sums[2] - evaluation.theta_cross @ follow
     # With no overdispersion the likelihood rises for ever, in Newton steps of one: stride to the cap.
     flat = bend <= 0 or (slope > 0.95 * bend and theta > 10)
-    length = np.sign(slope) * _LONGEST_THETA_STEP if flat else slope / bend
-    length = min(np.clip(length, -_LONGEST_THETA_STEP, _LONGEST_THETA_STEP), np.log(MOST_THETA / theta))
-    return step + (0.0 if flat else length) * follow, float(length)
+    length = np.sign(slope) * _LONGEST_STEP if flat else slope / bend
+    length = min(np.clip(length, -_LONGEST_STEP, _LONGEST_STEP), np.log(MOST_THETA / theta))
+    return step + length * follow, float(length)

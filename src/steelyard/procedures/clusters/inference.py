@@ -102,9 +102,11 @@ class Clustered(Inference):
 
     def _uncertainty(self, solution: Solution, digest: Digest, jackknife: Jackknife) -> Uncertainty:
         count, factors = digest.clusters, solution.curvature.factors
+        if not factors.rank:
+            return plain(solution, f"errors clustered by {self._name}", Sandwich(factors.inverse, None))
         if count < 2:
             raise SteelyardError(
-                f"cluster={quoted(self._name)} has one value in the usable rows; it needs at least two."
+                f"cluster={quoted(self._name)} has one value in the rows that count; it needs at least two."
             )
         nested = digest.nested & factors.free
         # Levels nested in clusters cost no degrees of freedom between clusters.

@@ -23,11 +23,11 @@ from steelyard.procedures.clusters.totals import Heavy
 from steelyard.solvers.factorisation import Factorisation
 from steelyard.summaries.gram import Gram
 
-_NEGLIGIBLE = 1e-3
+_LEAST_SHARE = 1e-3
 _FEW_COLUMNS = 400
 _ENTRIES_A_PASS = 5_000_000
 _ENTRIES_AT_ONCE = 2_000_000
-_DECISIVE = 1 - 1e-7
+_WHOLE_SHARE = 1 - 1e-7
 _LABEL = "Leaving out large clusters"
 
 
@@ -85,7 +85,7 @@ class Jackknife:
         # The cluster's share of the information along each of these directions.
         shares, vectors = np.linalg.eigh(across @ (grams * free[:, :, None] * free[:, None, :]) @ root)
         directions = np.linalg.solve(across, vectors)
-        decisive = shares > _DECISIVE
+        decisive = shares > _WHOLE_SHARE
         growth = np.where(decisive, 0.0, 1 / (1 - shares))
         along = ((scores * free)[:, None, :] @ root @ vectors)[:, 0] * growth
         entries = (directions @ along[:, :, None])[:, :, 0] * free
@@ -94,7 +94,7 @@ class Jackknife:
         adjusted = sparse.csr_array((entries.ravel(), columns.ravel(), size * np.arange(count + 1)), (count, width))
 
         # Following a direction to every coefficient is the costly part, and few directions matter.
-        owners, kept = np.nonzero(shares > _NEGLIGIBLE)
+        owners, kept = np.nonzero(shares > _LEAST_SHARE)
         spread = np.zeros((width, len(owners)))
         spread[columns[owners], np.arange(len(owners))[:, None]] = directions[owners, :, kept]
         squares = (basis @ factors.solve(spread)) ** 2 * self._precision[:, None]

@@ -92,10 +92,11 @@ class ClusterSums:
         if self._growing:
             known = len(self._index)
             self._index = KeyIndex(np.concatenate([self._index.keys, scores.clusters]))
-            numbers, self._seen = self._index.numbers[known:], np.ones(len(self._index), bool)
+            numbers, self._seen = self._index.numbers[known:], np.pad(self._seen, (0, len(self._index) - known))
         else:
             numbers = self._index.find(scores.clusters)
-            self._seen[numbers] = True
+        # A cluster of nothing but separated rows tells nothing, and is not counted.
+        self._seen[numbers[scores.information > 0]] = True
         x, counts, clusters = scores.x, scores.weights.frequency, len(self._index)
         self._sums[0].add(x, weighted(scores.score, counts), numbers, clusters)
         if self._factors:
