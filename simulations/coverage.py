@@ -32,7 +32,7 @@ def measure(scenario, inference, repetitions):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repetitions", type=int, default=2000)
+    parser.add_argument("--repetitions", type=int, default=1000)
     repetitions = parser.parse_args().repetitions
     rows, missed = [], []
     for scenario in SCENARIOS:

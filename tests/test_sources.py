@@ -207,11 +207,11 @@ def test_a_lazy_query_runs_once(frame):
 def test_csv_is_parsed_once_even_when_nothing_can_be_kept(tmp_path, monkeypatch, scratch):
     frame = make_frame(130_000)
     frame.write_csv(tmp_path / "a.csv")
-    calls, batches = [], text._batches
-    monkeypatch.setattr(text, "_batches", lambda query, columns: calls.append(columns) or batches(query, columns))
+    calls, rows = [], text.CsvReader._rows
+    monkeypatch.setattr(text.CsvReader, "_rows", lambda *given: calls.append(given[1]) or rows(*given))
     fit = sy.fit("event ~ x + g", tmp_path / "a.csv", family="binomial", memory_limit="1MB")
     assert_same_fit(fit, sy.fit("event ~ x + g", frame, family="binomial"))
-    assert calls == [["event", "x", "g", text._SURPLUS]] and not list(scratch.iterdir())
+    assert calls == [["event", "x", "g"]] and not list(scratch.iterdir())
 
 
 def test_only_needed_columns_are_read_and_blocks_are_kept(frame, tmp_path, monkeypatch):
@@ -263,6 +263,8 @@ def test_damage_inside_a_parquet_file_is_named(frame, tmp_path):
         (b"y,x,x\n1,2,3\n", "two columns named 'x'"),
         (b"y,x,note\n1,2,a\n2,1,000,b\n3,4,c\n", "more fields"),
         (b"y,x\n1,\xe9\n", "UTF-8"),
+        (b"y,x,note\n1,2,a\n2,1,000,\n3,4,c\n", "more fields"),
+        (b'y,x,note\n1,2,5" pipe\n2,1,b\n', "quote is unmatched"),
         (b"y,x\r1,2\r", "line endings"),
         (b"Sales,,\ny,x,z\n1,2,3\n", "begins with 'Sales'"),
         (b"sep=;\ny;x;z\n1;2;3\n", "begins with 'sep='"),

@@ -22,8 +22,15 @@ def main() -> None:
     from steelyard.cli.commands import app
 
     try:
-        app(prog_name="steelyard")
-    except SteelyardError as error:
+        try:
+            app(prog_name="steelyard")
+        finally:
+            sys.stdout.flush()
+    except BrokenPipeError:
+        # Whoever was reading has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except (SteelyardError, OSError) as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         print(f"steelyard: {error}", file=sys.stderr)
         sys.exit(2)
     finally:

@@ -10,9 +10,27 @@ import steelyard as sy
 from steelyard.contracts.errors import SteelyardError, printable
 
 _data = click.argument("data", nargs=-1, required=True)
-_where = click.option("--where", metavar="EXPR", help="Use only rows that meet this condition.")
+_where = click.option(
+    "--where",
+    multiple=True,
+    metavar="EXPR",
+    help="Use only rows that meet this condition. May be repeated.",
+    callback=lambda context, option, given: (
+        " and ".join(f"({one})" for one in given) if given[1:] else next(iter(given), None)
+    ),
+)
 _memory_limit = click.option("--memory-limit", metavar="SIZE", help="Such as 2GB. Default: 1GB.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+class _Command(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Click would silently keep only the last of `--cluster a --cluster b`."""
+        given = [argument.split("=")[0] for argument in args]
+        for option in self.params:
+            if not option.multiple and sum(given.count(name) for name in option.opts if name.startswith("-")) > 1:
+                raise click.UsageError(f"{option.opts[0]} may be given only once.", ctx)
+        return super().parse_args(ctx, args)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})
@@ -27,7 +45,7 @@ def _imports_done() -> None:
     gc.enable()
 
 
-@app.command()
+@app.command(cls=_Command)
 @click.argument("formula")
 @_data
 @click.option("--family", default="gaussian", help="Or binomial, poisson, gamma, tweedie or negative_binomial.")
@@ -85,7 +103,7 @@ def fit(
     )
 
 
-@app.command()
+@app.command(cls=_Command)
 @click.argument("model")
 @_data
 @click.option("--output", "-o", metavar="FILE", help="Write to this file. Default: CSV on stdout.")
@@ -109,7 +127,7 @@ def predict(model: str, data: list[str], output: str | None, where: str | None, 
     deliver_predictions(predictions, source, output, [Path(model), *source.paths], as_json)
 
 
-@app.command()
+@app.command(cls=_Command)
 @click.argument("kind")
 @click.argument("file", required=False)
 @click.option("--output", "-o", metavar="FILE", help="The same as FILE.")

@@ -88,5 +88,8 @@ def _write_json(counter: _Counted, file: IO[str]) -> None:
     file.write('{"table": [')
     for frame in counter:
         if frame.height:
-            file.write("," * (counter.rows > frame.height) + frame.write_json()[1:-1])
+            file.write(
+                "," * (counter.rows > frame.height)
+                + frame.with_columns(pl.col(pl.Binary).bin.encode("hex")).write_json()[1:-1]
+            )
     file.write("], " + json.dumps(counter.summary)[1:] + "\n")

@@ -3,6 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -28,7 +29,8 @@ class Table(Protocol):
     """An opened source: typed columns in numbered parts that can be read again, in any order."""
 
     @property
-    def schema(self) -> Schema: ...
+    def schema(self) -> Schema:
+        """An Enum here declares an order. In frames, all text is String."""
 
     @property
     def part_rows(self) -> Sequence[int]:
@@ -39,6 +41,18 @@ class Table(Protocol):
 
     def where(self, condition: Condition, columns: Sequence[str]) -> "Table":
         """The rows for which `condition`, which looks at `columns`, is true."""
+
+
+@dataclass(frozen=True)
+class Intent:
+    """What a caller knows of some columns, for sources that must guess types from text."""
+
+    text: frozenset[str] = frozenset()
+    labels: frozenset[str] = frozenset()
+    """May be typed only if no two spellings become one value, as 3.1 and 3.10 would."""
+
+
+NO_INTENT = Intent()
 
 
 class Source(ABC):
@@ -60,7 +74,7 @@ class Source(ABC):
         return ()
 
     @abstractmethod
-    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+    def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         """Make these columns readable for as long as the workspace lives."""
 
 
@@ -82,5 +96,5 @@ class Derived(Source):
     def paths(self) -> Sequence[Path]:
         return self._source.paths
 
-    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
-        return self._source.open(columns, workspace)
+    def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
+        return self._source.open(columns, workspace, intent)

@@ -14,7 +14,7 @@ from steelyard.contracts.source import Schema
 from steelyard.design import syntax
 from steelyard.design.functions import FUNCTIONS, LEARNED, REPEATING, choose
 from steelyard.design.program import Program
-from steelyard.design.values import Value, column_value, common, constant_value
+from steelyard.design.values import Value, column_value, common, constant_value, ordered
 
 MOST_OPERATIONS = 50_000
 
@@ -53,6 +53,10 @@ class Expression:
     @cached_property
     def columns(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(node.id for node in syntax.post_order(self.tree) if isinstance(node, ast.Name)))
+
+    @property
+    def bare_column(self) -> str | None:
+        return self.tree.id if isinstance(self.tree, ast.Name) else None
 
     @cached_property
     def learned_calls(self) -> list[ast.Call]:
@@ -125,7 +129,7 @@ class _Compiler:
         if isinstance(op, ast.In | ast.NotIn):
             if not isinstance(right, ast.List | ast.Tuple | ast.Set):
                 raise SteelyardError("`in` needs a list, as in `origin in ['JFK', 'LGA']`.")
-            (subject, *choices), _ = common(value, *map(self.compile, right.elts))
+            (subject, *choices), _ = common(value, *map(self.compile, right.elts), exactly=True)
             if any(choice.meta.root_names() for choice in choices):
                 raise SteelyardError("The list after `in` must hold constants. Put text in quotes.")
             members = pl.concat(Program(choices, ["in"] * len(choices))(pl.DataFrame({"": [0]})) or [pl.Series()])
@@ -138,12 +142,15 @@ class _Compiler:
             return value.present().is_not_null()
         if type(op) not in _COMPARISONS:
             raise SteelyardError("`is` goes with None only. Write == to compare.")
-        return _COMPARISONS[type(op)](*common(value, other)[0])
+        sides = common(value, other, exactly=True)[0] if isinstance(op, ast.Eq | ast.NotEq) else ordered(value, other)
+        return _COMPARISONS[type(op)](*sides)
 
     def _call(self, node: ast.Call) -> Value:
         name = str(syntax.function_name(node))
         if name in ("C", "poly", "bs"):
             raise SteelyardError(f"{name}() must be a whole term of a formula, not part of an expression.")
+        if name in ("factor", "as.factor"):
+            raise SteelyardError("Write C(x) for a factor.")
         if name not in FUNCTIONS and name not in LEARNED:
             raise SteelyardError(f"There is no function {quoted(name)}. {suggestion(name, [*FUNCTIONS, *LEARNED])}")
         counts = FUNCTIONS[name].arguments if name in FUNCTIONS else (1,)

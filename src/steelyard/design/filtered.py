@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from steelyard.contracts.errors import SteelyardError, quoted
-from steelyard.contracts.source import Derived, Source, Table
+from steelyard.contracts.source import NO_INTENT, Derived, Intent, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.expression import Expression
 from steelyard.design.program import Program
@@ -22,9 +22,9 @@ class Filtered(Derived):
     def label(self) -> str:
         return f"{self._source.label} where {quoted(self._condition.text)}"
 
-    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+    def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         condition = self._condition
-        table = self._source.open(list(dict.fromkeys([*columns, *condition.columns])), workspace)
+        table = self._source.open(list(dict.fromkeys([*columns, *condition.columns])), workspace, intent)
         value = condition.compile(table.schema)
         if value.kind not in ("boolean", "null"):
             raise SteelyardError(f"where= needs a condition such as 'fare > 0', not {quoted(condition.text)}.")

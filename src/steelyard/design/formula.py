@@ -16,6 +16,8 @@ MOST_CHARACTERS = 1_000_000
 _MOST_NESTING = 50
 
 _TOKEN = re.compile(rf"\s*({syntax.STRING}|`[^`]*`|\*\*|[\w.\u0300-\u036f]+|\S)")
+# What pandas calls the row numbers that it saves along with a frame.
+_ROW_INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|_duplicated_\d+")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _OPERATORS = ("+", "-", "*", "/", ":", "**", "^")
 # Any of these between parentheses makes them an expression instead of a group of terms.
@@ -45,7 +47,9 @@ def parse_formula(text: str, columns: Sequence[str], where: str, reserved: Colle
     known = dict.fromkeys(columns)
     outcome = Expression.parse(left.strip(), known, where)
     taken = {*outcome.columns, *reserved}
-    parser = _Parser(right.strip(), known, where, [name for name in known if name not in taken])
+    parser = _Parser(
+        right.strip(), known, where, [name for name in known if name not in taken and not _ROW_INDEX.fullmatch(name)]
+    )
     terms = sorted(parser.parse().values(), key=len)
     if not terms:
         raise SteelyardError(f"{quoted(text)} has no terms, not even an intercept.")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import polars as pl
 
-from steelyard.design.values import Kind, Value, common
+from steelyard.design.values import Kind, Value, common, ordered
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ def choose(condition: Value, yes: Value, no: Value) -> Value:
 
 def _extreme(greater: bool) -> Function:
     def extreme(a: Value, b: Value) -> Value:
-        (first, second), _ = common(a, b)
+        first, second = ordered(a, b)
         return choose(Value(first > second if greater else first < second, "boolean"), a, b)
 
     return Function(extreme, (2,))
@@ -55,6 +55,13 @@ def _fill_null(value: Value, default: Value) -> Value:
 def _round(value: Value, digits: Value | None = None) -> Value:
     scale = 1.0 if digits is None else 10.0 ** digits.as_number()
     return Value((value.as_number() * scale).round() / scale, "number")
+
+
+def _number(value: Value) -> Value:
+    """Asked for by name, so text that is not a number is null instead of an error."""
+    return Value(
+        value.trimmed().cast(pl.Float64, strict=False) if value.kind == "text" else value.as_number(), "number"
+    )
 
 
 def _log(value: Value, base: Value | None = None) -> Value:
@@ -78,7 +85,7 @@ FUNCTIONS: dict[str, Function] = {
     "where": Function(choose, (3,)),
     "is_null": Function(lambda value: Value(value.present().is_null(), "boolean")),
     "fill_null": Function(_fill_null, (2,)),
-    "number": _numeric(lambda x: x),
+    "number": Function(_number),
     "date": Function(lambda value: Value(value.as_time().expr.dt.date(), "time", pl.Date())),
     "year": _date_part(lambda t: t.dt.year()),
     "quarter": _date_part(lambda t: t.dt.quarter()),

@@ -41,11 +41,15 @@ def _shortcut(expr: pl.Expr) -> tuple[str, pl.DataType | None] | None:
 def _run(frame: pl.DataFrame, labelled: Sequence[tuple[pl.Expr, str]]) -> list[pl.Series]:
     try:
         results = frame.select(expr for expr, _ in labelled).get_columns()
+    except SteelyardError as error:
+        # Polars appends its own account of the expression.
+        raise SteelyardError(re.split(r"\n|\\n", str(error))[0]) from None
     except pl.exceptions.PolarsError as error:
         for one in labelled if len(labelled) > 1 else ():
             _run(frame, [one])
-        found = re.search(r'from `str` to `f64` failed.*?values: \["(.*?)"[,\]]', str(error))
-        reason = f"it needs numbers, but finds the text {quoted(found[1])}" if found else first_line(error)
+        found = re.search(r'from `str` to `(\w+).*? failed.*?values: \["(.*?)"[,\]]', str(error))
+        needs = "one of the declared categories" if found and found[1] == "enum" else "numbers"
+        reason = f"it needs {needs}, but finds the text {quoted(found[2])}" if found else first_line(error)
         raise SteelyardError(f"Cannot compute {quoted(labelled[0][1])}: {reason}.") from error
     # Constants alone give one row.
     if len(results[0]) != frame.height:

@@ -50,6 +50,8 @@ def parse_roles(given: Mapping[str, object], source: Source) -> Roles:
         roles[role] = Expression.parse(text, source.columns, source.label)
         if isinstance(roles[role].tree, ast.Tuple | ast.List):
             raise SteelyardError(f"{role}= takes one column or one expression over columns, not {quoted(text)}.")
+    if "cluster" in roles and isinstance(getattr(roles["cluster"].tree, "op", None), ast.Add | ast.Mult):
+        raise SteelyardError("cluster= takes one variable. For an id computed from several, put the arithmetic in I().")
     return roles
 
 

@@ -16,7 +16,7 @@ from steelyard.design.curves import Weighted
 from steelyard.design.expression import Expression
 from steelyard.design.formula import MOST_COEFFICIENTS
 from steelyard.design.program import Program
-from steelyard.design.variables import LEVEL_TYPES, Levels, Variable, as_labels, level_type
+from steelyard.design.variables import LEVEL_TYPES, Levels, Variable, as_labels, in_level_order, level_type
 from steelyard.design.weights import check_counts
 from steelyard.sources.text_types import GAPS
 from steelyard.summaries.distinct import Distinct
@@ -69,7 +69,7 @@ class Survey:
         value = variable.expression.compile(self._table.schema)
         distinct = yield from self.distinct(variable.expression, MOST_COEFFICIENTS)
         found = distinct.values.sort()
-        if not variable.categorical:
+        if not variable.categorical and value.dtype != pl.Enum:
             _check_meant_as_factor(variable.name, found)
         if distinct.overflowed:
             raise SteelyardError(
@@ -77,15 +77,13 @@ class Survey:
                 "factor. If it is an id, remove it or pass it as cluster=; otherwise merge its rare levels."
             )
         if found.is_empty():
-            raise SteelyardError(f"No usable rows: {quoted(variable.name)} has no values.")
-        if isinstance(value.dtype, pl.Enum):
-            found = found.cast(value.dtype).sort()
-        return Levels(level_type(value), tuple(found))
+            raise _no_values(variable.name)
+        return Levels(level_type(value), in_level_order(found, value))
 
     def _moments(self, view: Weighted, name: str) -> Plan[Moments]:
         moments = yield from summarise(view, Moments, f"Learning {name}")
         if not moments.weight:
-            raise SteelyardError(f"No usable rows: {quoted(name)} has no values.")
+            raise _no_values(name)
         return moments
 
     def _numbers(self, expression: Expression, part: ast.expr) -> Weighted:
@@ -106,22 +104,31 @@ class Survey:
         return View(self._table, tuple(dict.fromkeys(columns)), prepare)
 
 
+def _no_values(name: str) -> SteelyardError:
+    return SteelyardError(f"No usable rows: {quoted(name)} is always missing, or no row meets the where condition.")
+
+
 def _check_meant_as_factor(name: str, levels: pl.Series) -> None:
-    measured = levels.str.contains(_MEASUREMENT)
+    measured, dates = levels.str.contains(_MEASUREMENT), levels.str.contains(_DATE)
     numeric = levels.str.strip_chars().cast(pl.Float64, strict=False).is_not_null()
     strays = levels.filter(~numeric & ~levels.is_in(GAPS))
-    remedy = f"Correct the values, or write C({name}) if they are labels."
-    if len(levels) > _FEW_LEVELS and 2 * levels.str.contains(_DATE).sum() > len(levels):
-        raise SteelyardError(
-            f"{quoted(name)} holds dates as text, such as {quoted(levels[-1])}. Only dates like 2024-03-31 are "
-            f"read, as others can confuse day and month; use date({name}) if they are all like that. {remedy}"
-        )
-    if measured.any() and 2 * (measured | numeric).sum() > len(levels):
-        if len(strays):
+    many = len(levels) > _FEW_LEVELS
+    if many and 2 * dates.sum() > len(levels):
+        odd = levels.filter(~levels.str.contains(r"^\d{4}-\d\d-\d\d") & ~levels.is_in(GAPS))
+        remedy = f"{quoted(odd[-1])} is not like 2024-03-31. Correct such values" if len(odd) else f"write date({name})"
+        raise SteelyardError(f"{quoted(name)} holds dates as text: {remedy}, or write C({name}) if they are labels.")
+    # Words among many plain numbers are gaps or errors; with digits in them, they may be ids.
+    spoiled = strays.str.starts_with("#").any() or (
+        many and 0 < len(strays) <= 2 and not strays.str.contains(r"\d").any()
+    )
+    if (measured.any() or spoiled) and 2 * (measured | numeric).sum() > len(levels):
+        if not len(strays):
             raise SteelyardError(
-                f"{quoted(name)} looks numeric, but {quoted(strays[0])} is not a plain number. {remedy}"
+                f"{quoted(name)} holds numbers as text, such as {quoted(levels.filter(measured)[0])}. "
+                f"Write number({name}) for the numbers, or C({name}) for labels."
             )
+        dropping = "" if strays.str.contains(_MEASUREMENT).any() else f"number({name}) to drop such rows, or "
         raise SteelyardError(
-            f"{quoted(name)} holds numbers as text, such as {quoted(levels.filter(measured)[0])}. "
-            f"Write number({name}) for the numbers, or C({name}) for labels."
+            f"{quoted(name)} looks numeric, but {quoted(strays[0])} is not a plain number. "
+            f"Correct the values, or write {dropping}C({name}) if they are labels."
         )

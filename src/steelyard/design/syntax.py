@@ -38,6 +38,8 @@ def parse_python(text: str) -> ast.expr:
         raise too_deep from None
     except (SyntaxError, ValueError) as error:
         hint = "Write == to compare. " if re.search(r"[^=!<>]=[^=]", text) else ""
+        if re.search(r"(?<!['\"\d])\d{4}-\d\d-\d\d", text):
+            raise SteelyardError(f"Cannot read {quoted(text)}. Put a date in quotes, as in '2024-03-31'.") from None
         raise SteelyardError(
             f"Cannot read {quoted(text)}: {getattr(error, 'msg', error)}. {hint}"
             "Put `backticks` around a column name that has spaces or symbols or is a Python keyword."

@@ -27,8 +27,12 @@ class Value:
         if self.kind == "duration":
             return self.expr.dt.total_microseconds() / _MICROSECONDS_A_DAY
         if self.kind == "text":
-            return self.expr.str.strip_chars().replace(GAPS, None).cast(pl.Float64)
+            return self.trimmed().cast(pl.Float64)
         return self.expr if self.kind == "number" else self.expr.cast(pl.Float64)
+
+    def trimmed(self) -> pl.Expr:
+        """Text without padding, and with spellings of a gap as null."""
+        return self.expr.str.strip_chars().replace(GAPS, None)
 
     def present(self) -> pl.Expr:
         """With NaN as null, so that comparing it gives null rather than an arbitrary truth."""
@@ -47,9 +51,9 @@ class Value:
         if self.kind == "time":
             return self
         if self.kind not in ("text", "null"):
-            raise SteelyardError(f"Expected a date or time, not a value of type {self.kind}.")
+            raise SteelyardError(f"Expected a date or time, not a value of type {self.kind}. Put a date in quotes.")
         dtype = pl.Datetime("us", zone)
-        parsed = self.as_text().map_batches(lambda text: _parse_times(text, zone), dtype, is_elementwise=True)
+        parsed = self.as_text().map_batches(lambda text: parse_times(text, zone), dtype, is_elementwise=True)
         return Value(parsed, "time", dtype)
 
     @property
@@ -57,14 +61,14 @@ class Value:
         return getattr(self.dtype, "time_zone", None)
 
 
-def _parse_times(text: pl.Series, zone: str | None) -> pl.Series:
+def parse_times(text: pl.Series, zone: str | None) -> pl.Series:
     text = text.str.strip_chars().replace(GAPS, None)
     times = as_time(text)
     if times is None:
         odd = next((value for value in text.drop_nulls().head(1000) if as_time(pl.Series([value])) is None), text[0])
         raise SteelyardError(
-            f"Cannot read {quoted(odd)} as a date, because day and month could be confused. "
-            "Write dates like 2024-03-31, and times like 2024-03-31 14:30:00."
+            f"Cannot read {quoted(odd)} as a date. Write dates like 2024-03-31 and times like 2024-03-31 14:30:00, "
+            "all with an offset or all without. Other spellings can confuse day and month."
         )
     if getattr(times.dtype, "time_zone", None):
         return times.dt.convert_time_zone(zone) if zone else times.dt.replace_time_zone(None)
@@ -80,7 +84,7 @@ def column_value(name: str, dtype: pl.DataType) -> Value:
     if dtype.is_numeric():
         return Value(expr if dtype == pl.Float64 else expr.cast(pl.Float64), "number", dtype)
     if isinstance(dtype, pl.String | pl.Categorical | pl.Enum):
-        return Value(expr if dtype == pl.String else expr.cast(pl.String), "text", dtype)
+        return Value(expr, "text", dtype)
     if isinstance(dtype, pl.Date | pl.Datetime):
         return Value(expr, "time", dtype)
     if isinstance(dtype, pl.Time):
@@ -110,7 +114,15 @@ def constant_value(constant: object) -> Value:
     raise SteelyardError("A constant must be text, True, False, None or a number of ordinary size.")
 
 
-def common(*values: Value) -> tuple[list[pl.Expr], Value]:
+def ordered(first: Value, second: Value) -> list[pl.Expr]:
+    """Two values, such that `<` means what it should. Declared categories compare in their own order."""
+    declared = next((value.dtype for value in (first, second) if isinstance(value.dtype, pl.Enum)), None)
+    if declared and first.kind == second.kind == "text":
+        return [value.expr.cast(declared).to_physical() for value in (first, second)]
+    return common(first, second, exactly=True)[0]
+
+
+def common(*values: Value, exactly: bool = False) -> tuple[list[pl.Expr], Value]:
     """The values in one type, so that they can be compared or chosen between; and one of that type."""
     known = [value for value in values if value.kind != "null"] or list(values)
     kinds = {value.kind for value in known}
@@ -128,6 +140,12 @@ def common(*values: Value) -> tuple[list[pl.Expr], Value]:
         wide = any(value.dtype in (pl.UInt64, pl.Int128, pl.UInt128) for value in known)
         dtype = pl.Int128() if wide else pl.Int64()
         return [value.expr.cast(dtype) for value in values], Value(known[0].expr, "integer", dtype)
+    if exactly and kinds == {"text", "integer"}:
+        # Such text is often an id with more digits than a float holds.
+        exact = pl.Decimal(38, 6)
+        return [(v.trimmed() if v.kind == "text" else v.expr).cast(exact) for v in values], Value(
+            known[0].expr, "number"
+        )
     if len(kinds) == 1 and kinds != {"number"}:
         return [value.expr for value in values], Value(known[0].expr, known[0].kind)
     exprs = [value.as_number().fill_nan(None) for value in values]

@@ -37,13 +37,23 @@ def level_type(value: Value) -> str:
 def as_labels(value: Value) -> pl.Expr:
     """In the one type that stands for its kind, so that equal values have equal keys."""
     if value.kind == "number":
-        # Zero times infinity is NaN, which is then null like any other unusable number.
-        return (value.expr + value.expr * 0.0).fill_nan(None)
+        # Through text, a float32 0.1 becomes the float64 0.1.
+        number = (
+            value.expr.cast(pl.Float32).cast(pl.String).cast(pl.Float64) if value.dtype == pl.Float32 else value.expr
+        )
+        return pl.when(number == 0).then(0.0).when(number.is_finite()).then(number)
     if value.kind == "duration":
         return value.expr.dt.to_string()
     if value.kind == "time" and value.dtype != pl.Date:
         return value.expr.dt.to_string("%Y-%m-%d %H:%M:%S%.f" + "%:z" * bool(value.zone))
     return value.expr if value.kind == "text" else value.expr.cast(LEVEL_TYPES[level_type(value)])
+
+
+def in_level_order(labels: pl.Series, value: Value) -> tuple[Level, ...]:
+    """Sorted labels, put in the declared order if there is one."""
+    if isinstance(value.dtype, pl.Enum):
+        labels = labels.gather(labels.cast(value.dtype, strict=False).arg_sort(nulls_last=True))
+    return tuple(labels)
 
 
 @dataclass(frozen=True)
@@ -64,13 +74,22 @@ class Levels:
             return None
         labels = pl.Series(self.values)
         strays = labels.filter(labels.cast(pl.Float64, strict=False).is_null())
-        return None if 2 * len(strays) > len(labels) else strays[0] if len(strays) else labels[0]
+        return (
+            None
+            if 2 * len(strays) > len(labels)
+            else strays[0]
+            if len(strays)
+            else max(labels, key=lambda label: (label[0] == "0", len(label)))
+        )
 
     def find(self, labels: pl.Series) -> Codes:
         """Each label's place, or ABSENT. Labels of another type are matched where that loses nothing."""
         dtype = LEVEL_TYPES[self.type]
         if labels.dtype != dtype:
-            labels = _recast(labels, dtype)
+            given, labels = labels, _recast(labels, dtype)
+            if dtype == pl.String and given.dtype.is_float():
+                # A level may be spelled 1 or 1.0.
+                labels = labels.zip_with(labels.is_in(self.values).fill_null(True), given.cast(dtype))
         places = self._index.find(keys_of(labels))
         if labels.has_nulls():
             places[labels.is_null().to_numpy()] = ABSENT
@@ -121,6 +140,8 @@ class Variable:
 def parse_variable(text: str, columns: Collection[str], where: str) -> Variable:
     # Q() and backticks only quote, and are no part of the name.
     name = text[1:-1] if re.fullmatch("`[^`]*`", text) else text
+    if re.match(r"C\(.*,\s*(Sum|Helmert|Diff|Poly|contr\.(?!treatment))", text):
+        raise SteelyardError(f"In {quoted(text)}, only treatment coding is offered: C(x, reference='a').")
     tree = syntax.parse(text, columns, where)
     function = syntax.function_name(tree)
     if function == "offset":

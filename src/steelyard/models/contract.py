@@ -11,9 +11,10 @@ from scipy import sparse, special
 
 from steelyard.contracts.arrays import Floats, Keys
 from steelyard.contracts.plan import Plan, Summary
-from steelyard.contracts.source import Schema, Source, Table
+from steelyard.contracts.source import Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.columns import Coefficients
+from steelyard.design.inputs import Inputs
 from steelyard.design.rows import Roles
 from steelyard.design.weights import Weights
 from steelyard.kernels.matrix import Matrix
@@ -115,6 +116,9 @@ class Predictor(Protocol):
 
     kind: ClassVar[str]
 
+    @property
+    def trained_on(self) -> Inputs: ...
+
     def inputs(self, forecast: Forecast) -> Sequence[str]:
         """The columns that new rows must have."""
 
@@ -160,6 +164,9 @@ class Recipe(Protocol):
     @property
     def columns(self) -> Sequence[str]:
         """What it must read."""
+
+    @property
+    def intent(self) -> Intent: ...
 
     @property
     def roles(self) -> Roles:

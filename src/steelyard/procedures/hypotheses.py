@@ -61,6 +61,8 @@ def _equations(text: str, columns: dict[str, int], terms: Sequence[str]) -> list
     pattern = "|".join(rf"`?(?<![\w.]){re.escape(name)}(?![\w\[(])`?" for name in present) or "(?!)"
     plain = re.sub(pattern, lambda found: f"_c{columns.get(found[0], columns.get(found[0].strip('`')))}_", text)
     if unknown := re.search(r"(?<![\w.])(?!_c\d+_)[^\W\d][\w.]*(\([^)]*\))?(\[[^\]]*\])?", plain):
+        if _find_term(unknown[0], list(dict.fromkeys(terms))):
+            raise SteelyardError(f"{quoted(unknown[0])} is a whole term. Test it alone, or name its coefficients.")
         near = suggestion(unknown[0], dict.fromkeys([*terms, *columns]))
         reference = " A reference level has no coefficient: it is zero." * ("[" in unknown[0])
         raise SteelyardError(f"The fit has no term or coefficient {quoted(unknown[0])}. {near}{reference}")

@@ -71,5 +71,5 @@ def estimate_rows(table: pl.DataFrame, label: str = "estimate") -> list[list[str
         cells = [numbers.to_match(row["estimate"], error), numbers.to_match(error, error)]
         interval = f"[{ends[0]}, {ends[1]}]" if any(ends) else ""
         rows.append([row["term"], *cells, interval, numbers.p_value(row["p_value"]), "!" if row["note"] else ""])
-    used = [0, 1, *(index for index in range(2, 6) if any(row[index] for row in rows[1:]))]
+    used = [0, *(index for index in range(1, 6) if any(row[index] for row in rows[1:]))]
     return [[row[index] for index in used] for row in rows]

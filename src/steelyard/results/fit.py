@@ -14,6 +14,7 @@ from scipy import sparse
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, listed, require_choice
 from steelyard.design.columns import Coefficients
+from steelyard.design.filtered import Filtered
 from steelyard.models.contract import Forecast, Predictor
 from steelyard.procedures.hypotheses import parse_hypothesis, wald
 from steelyard.procedures.uncertainty import Uncertainty
@@ -22,6 +23,7 @@ from steelyard.report.printout import Printout, estimate_rows
 from steelyard.results.predicting import Predictions
 from steelyard.results.tables import check_confidence, estimate_table, exponentiated
 from steelyard.results.test import Test
+from steelyard.sources.opening import as_source
 
 _ROWS_IN_REPR = 60
 _SHOWN = {"r_squared": "R-squared", "deviance": "deviance", "aic": "AIC", "bic": "BIC"}
@@ -93,7 +95,7 @@ class Fit:
 
     @property
     def notes(self) -> list[str]:
-        dropped = [f"{count:,} rows {cause}" for cause, count in self._account.dropped.items()]
+        dropped = [f"Rows that {cause}: {count:,}" for cause, count in self._account.dropped.items()]
         return dropped + self._cautions()
 
     def _cautions(self) -> list[str]:
@@ -119,7 +121,8 @@ class Fit:
 
     @cached_property
     def _errors(self) -> Floats:
-        errors = self._uncertainty.standard_errors(self._basis) if self._uncertainty else self._working * np.nan
+        with np.errstate(all="ignore"):
+            errors = self._uncertainty.standard_errors(self._basis) if self._uncertainty else self._working * np.nan
         errors[list(self._withheld)] = np.nan
         return errors
 
@@ -173,6 +176,7 @@ class Fit:
         self,
         data: Any,
         *,
+        where: str | None = None,
         output: _Path | None = None,
         interval: str | None = None,
         confidence: float | None = None,
@@ -183,12 +187,14 @@ class Fit:
         """One row for each row of `data`, in order, on the scale of the outcome. Null where an input is missing.
 
         Args:
+            where: Predict only the rows that meet this condition.
             output: Stream to this file and return its path, instead of returning a frame.
             interval: "mean" for the expected outcome, or "prediction" for one new outcome.
             unseen: For a level that the fit never saw, "error" or "null".
             keep: Columns of `data`, such as ids, to copy into the result.
         """
         predictions = self._predictions(interval, confidence, unseen, keep, memory_limit)
+        data = data if where is None else Filtered(as_source(data), where)
         return predictions.collect(data) if output is None else predictions.write(data, output, self._inputs)
 
     def _predictions(

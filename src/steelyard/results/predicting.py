@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from steelyard.design.syntax import missing_column
 from steelyard.engine.driver import driving
 from steelyard.models.contract import Forecast, Predictor, Spread
 from steelyard.sources.opening import as_source
+from steelyard.sources.schema import empty_frame
 from steelyard.sources.writing import check_output, write_frames
 
 
@@ -51,12 +52,15 @@ class Predictions:
                 raise missing_column(name, available, source.label)
         if clash := [name for name in keep if name in ("prediction", "lower", "upper")]:
             raise SteelyardError(f"Cannot keep {quoted(clash[0])}: the result has a column of that name.")
+        intent = self.predictor.trained_on.intent
+        # Kept columns are copied, so ids in a text file stay as they were spelled.
+        intent = replace(intent, labels=frozenset(keep))
         with driving(self.memory_limit) as driver:
-            table = source.open(needed, driver.workspace)
+            table = source.open(needed, driver.workspace, intent)
             apply = self.predictor.prepare(table.schema, self.forecast, self.spread)
 
             def prepare(frame: pl.DataFrame) -> pl.DataFrame:
                 return pl.DataFrame([*map(frame.get_column, keep), *apply(frame).get_columns()])
 
-            empty = prepare(pl.DataFrame(schema=dict(table.schema)))
+            empty = prepare(empty_frame(table.schema))
             yield chain([empty], driver.stream(View(table, tuple(needed), prepare), "Predicting"))

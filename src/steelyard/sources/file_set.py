@@ -1,13 +1,13 @@
 """Files of any formats as one source, with columns matched by name."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, counted
-from steelyard.contracts.source import Schema, Source, Table
+from steelyard.contracts.source import NO_INTENT, Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.sources.arrow import ArrowReader
 from steelyard.sources.files import File, list_files
@@ -49,7 +49,7 @@ class FileSet(Source):
             raise SteelyardError(f"There is nothing in {self.label}.")
         return list(dict.fromkeys(stored + [name for file in self._files for name in file.partition]))
 
-    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+    def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         opened: dict[Reader, tuple[Schema, list[Piece]]] = {}
         text_readers = []
         for reader in self._readers:
@@ -59,10 +59,10 @@ class FileSet(Source):
                 opened[reader] = reader.open(columns)
         if text_readers:
             text = {name for types, _ in opened.values() for name in types if plain(types[name]) == pl.String}
-            schema, spooled = spool_text(text_readers, columns, text, workspace)
+            schema, spooled = spool_text(text_readers, columns, replace(intent, text=intent.text | text), workspace)
             opened.update({reader: (schema, own) for reader, own in zip(text_readers, spooled, strict=True)})
 
-        partitions = _partition_values(self._files, columns)
+        partitions = _partition_values(self._files, columns, intent)
         schemas = []
         pieces: list[Piece] = []
         for index, reader in enumerate(self._readers):
@@ -74,14 +74,11 @@ class FileSet(Source):
         return PieceTable(unify(schemas, columns), pieces)
 
 
-def _partition_values(files: Sequence[File], columns: Sequence[str]) -> list[pl.Series]:
+def _partition_values(files: Sequence[File], columns: Sequence[str], intent: Intent) -> list[pl.Series]:
     """For each wanted `name=value` column, its typed value in every file."""
     names = {name for file in files for name in file.partition}
-    return [
-        read_values(pl.Series(name, [file.partition.get(name) for file in files], pl.String))
-        for name in columns
-        if name in names
-    ]
+    texts = (pl.Series(name, [f.partition.get(name) for f in files], pl.String) for name in columns if name in names)
+    return [text if text.name in intent.text else read_values(text, text.name in intent.labels) for text in texts]
 
 
 @dataclass(frozen=True)

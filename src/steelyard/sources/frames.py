@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, first_line, quoted
-from steelyard.contracts.source import Source, Table, column
+from steelyard.contracts.source import NO_INTENT, Intent, Source, Table, column
 from steelyard.contracts.workspace import Workspace
 from steelyard.sources.spool import Spool, frame_table
 from steelyard.sources.table import PieceTable, frame_rows
@@ -22,7 +22,7 @@ class PolarsFrame(Source):
     def columns(self) -> Sequence[str]:
         return self._frame.columns
 
-    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+    def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         return frame_table(pl.DataFrame([self._frame.get_column(name) for name in columns]))
 
 
@@ -38,7 +38,7 @@ class PandasFrame(Source):
     def columns(self) -> Sequence[str]:
         return [str(name) for name in self._frame.columns]
 
-    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+    def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         return frame_table(pl.DataFrame([self._convert(name) for name in columns]))
 
     def _convert(self, name: str) -> pl.Series:
@@ -47,18 +47,19 @@ class PandasFrame(Source):
             raise SteelyardError(f"The data frame has two columns named {quoted(name)}. Rename one.")
         values = self._frame.iloc[:, names.index(name)]
         try:
+            if values.dtype.name.startswith(("period", "interval")):
+                values = values.astype("category")
             if values.dtype.name != "category":
                 return pl.Series(name, values, nan_to_null=True)
             # The declared order decides the reference level, as it does in statsmodels.
             categories = values.cat.categories
             codes = pl.Series(values.cat.codes.to_numpy()).replace(-1, None)
-            if categories.dtype.kind in "biuf":
-                return pl.Series(name, categories.to_numpy()).gather(codes)
             labels = [str(label) for label in categories]
             return pl.Series(name, labels, pl.Enum(labels)).gather(codes)
         except (TypeError, ValueError, OverflowError, NotImplementedError, pl.exceptions.PolarsError) as error:
             raise SteelyardError(
-                f"Cannot convert column {quoted(name)}: {first_line(error)}. Give its values one type."
+                f"Cannot convert column {quoted(name)}: {first_line(error)}. "
+                "Give its values one type; and times, a named zone such as UTC."
             ) from error
 
 
@@ -77,7 +78,7 @@ class LazyQuery(Source):
         except (pl.exceptions.PolarsError, OSError) as error:
             raise _query_failed(error) from error
 
-    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+    def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         query = self._query.select(map(column, columns))
         spool = Spool(workspace)
         try:

@@ -30,10 +30,23 @@ def as_source(data: Any) -> Source:
         return PandasFrame(data)
     if isinstance(data, dict) or hasattr(data, "__arrow_c_stream__"):
         try:
-            return PolarsFrame(pl.DataFrame(data))
+            return _from_columns(data) if isinstance(data, dict) else PolarsFrame(pl.DataFrame(data))
         except (TypeError, ValueError, pl.exceptions.PolarsError) as error:
             raise SteelyardError(f"Cannot make a table of the data: {first_line(error)}.") from error
     raise SteelyardError(
         "Data must be a path, a glob, a list of paths, a dict of columns, or a Polars, pandas or Arrow table, "
         f"not a {type(data).__name__}."
     )
+
+
+def _from_columns(columns: dict[str, Any]) -> Source:
+    if any(type(values).__module__.startswith("pandas") for values in columns.values()):
+        # pandas pairs its own columns by their index.
+        return PandasFrame(sys.modules["pandas"].DataFrame(columns))
+    gapped = {
+        name: [None if isinstance(value, float) and value != value else value for value in values]
+        if isinstance(values, list | tuple)
+        else values
+        for name, values in columns.items()
+    }
+    return PolarsFrame(pl.DataFrame(gapped, strict=False))

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from steelyard.contracts.source import Schema
 from steelyard.sources.files import File
+from steelyard.sources.schema import plain
 from steelyard.sources.table import Piece, frame_rows, part_target
 
 _READ_BUFFER = 1 << 16
@@ -44,10 +45,29 @@ class ParquetReader:
             elif schema[name] == pl.String:
                 size = sum(group.column(leaves[name]).total_uncompressed_size for group in groups)
                 coded += [name] * (size < _CODED_BYTES * footer.num_rows)
+        if declared := [field.name for field in fields if self._declares_order(field)]:
+            schema |= self._declared_orders(declared) if footer.num_rows else {}
         runs = _runs([group.num_rows for group in groups], part_target(footer.num_rows))
         # Thousands of small files would otherwise hold thousands of footers.
         shared = footer if len(runs) > 1 else None
         return schema, [_RowGroups(self.file, shared, run, rows, tuple(schema), coded) for run, rows in runs]
+
+    def _declares_order(self, field: Any) -> bool:
+        """Whether its dictionary is a list of categories, and not merely the order in which values came."""
+        if (
+            not pa.types.is_dictionary(field.type)
+            or plain(_polars_schema(((field.name, field.type),))[field.name]) != pl.String
+        ):
+            return False
+        described = (self._schema.pandas_metadata or {}).get("columns", ())
+        return field.type.ordered or any(column["field_name"] == field.name for column in described)
+
+    def _declared_orders(self, names: list[str]) -> dict[str, pl.DataType]:
+        declared = pl.Schema(pa.schema([self._schema.field(name) for name in names]))
+        with self.file.reading(), pq.ParquetFile(self.file.path, pre_buffer=False, buffer_size=_READ_BUFFER) as opened:
+            first = next(opened.iter_batches(1, columns=names))
+        listed = {name: pl.Enum(first.column(name).dictionary.to_pylist()) for name in names}
+        return {name: declared[name] if declared[name] == pl.Enum else listed[name] for name in names}
 
 
 @lru_cache(maxsize=32)

@@ -15,12 +15,18 @@ def plain(dtype: pl.DataType) -> pl.DataType:
     return pl.String() if isinstance(dtype, pl.Categorical | pl.Enum) else dtype
 
 
+def empty_frame(schema: Schema) -> pl.DataFrame:
+    return pl.DataFrame(schema={name: plain(dtype) for name, dtype in schema.items()})
+
+
 def widen(first: pl.DataType, second: pl.DataType) -> pl.DataType | None:
     """A type that holds both, if there is one."""
     if first == second or second == pl.Null:
         return first
     if first == pl.Null:
         return second
+    if plain(first) == plain(second):
+        return pl.String()
     pair = (first, second)
     if all(dtype.is_integer() or dtype == pl.Boolean for dtype in pair):
         return pl.Int128() if pl.UInt64() in pair or pl.Int128() in pair else pl.Int64()
@@ -41,7 +47,7 @@ def unify(schemas: Iterable[tuple[str, Schema]], columns: Sequence[str]) -> dict
     origin: dict[str, str] = {}
     for label, schema in schemas:
         for name in columns:
-            dtype = plain(schema.get(name, pl.Null()))
+            dtype = schema.get(name, pl.Null())
             wider = widen(common[name], dtype)
             if wider is None:
                 raise SteelyardError(

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from steelyard.contracts.arrays import Floats
-from steelyard.contracts.source import Source, Table
+from steelyard.contracts.source import NO_INTENT, Intent, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.sources.table import PieceTable, frame_rows
 
@@ -75,7 +75,7 @@ class Simulation(Source):
             truth.update(zip(names, effects[1:].tolist(), strict=True))
         return truth
 
-    def open(self, columns: Sequence[str], workspace: Workspace) -> Table:
+    def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         batch = frame_rows(len(self.schema))
         step = batch * -(-self.rows // (batch * _MOST_PIECES))
         pieces = [_Stretch(self, start, min(step, self.rows - start)) for start in range(0, self.rows, step)]

@@ -9,7 +9,7 @@ from typing import Protocol
 import polars as pl
 
 from steelyard.contracts.source import POSITION, Condition, Schema
-from steelyard.sources.schema import conform
+from steelyard.sources.schema import conform, plain
 
 _FRAME_BYTES = 12 * 10**6
 # Not a power of two: columns that far apart would all compete for the same cache lines.
@@ -77,7 +77,7 @@ class PieceTable:
         stored = [name for name in dict.fromkeys([*columns, *self.condition_columns]) if name != POSITION]
         # A frame without columns has no height.
         stored = stored or list(self.schema)[:1]
-        wanted = {name: self.schema[name] for name in stored}
+        wanted = {name: plain(self.schema[name]) for name in stored}
         frames = (
             conform(frame, wanted, piece.label) for piece in self._parts[part] for frame in piece.read(stored, threads)
         )

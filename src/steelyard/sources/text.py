@@ -1,14 +1,17 @@
 """CSV and JSON Lines: parsed once, typed from every row, and spooled."""
 
 import csv
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, quoted
-from steelyard.contracts.source import Schema, column
+from steelyard.contracts.source import Intent, Schema
 from steelyard.contracts.workspace import Workspace
 from steelyard.sources.files import File
 from steelyard.sources.schema import widen
@@ -19,7 +22,6 @@ from steelyard.sources.text_types import read_values
 _SEPARATORS = (",", "\t", ";", "|")
 _TAIL_BYTES = 1 << 20
 _SNIFFED_ROWS = 200
-_SURPLUS = "__steelyard_surplus__"
 
 
 class CsvReader:
@@ -30,14 +32,14 @@ class CsvReader:
         with file.reading():
             head = pl.scan_lines(file.path, glob=False).head(_SNIFFED_ROWS).collect().to_series()
         if lines := [line.lstrip("\ufeff") for line in head if line.strip("\ufeff")]:
-            widths = {mark: len(_fields(lines[0], mark)) for mark in _SEPARATORS}
+            unquoted = re.sub('"[^"]*"', "", lines[0])
+            widths = {mark: unquoted.count(mark) + 1 for mark in _SEPARATORS}
             tabbed = ".tsv" in file.path.name.lower() and widths["\t"] > 1
             self._separator = "\t" if tabbed else max(widths, key=lambda mark: widths[mark])
             self._header = [name.strip() for name in _fields(lines[0], self._separator)]
             self._check_header(lines)
             with file.reading():
-                self._spelled = self._scan().collect_schema().names()
-            self.columns = _trimmed(self._spelled)
+                self.columns = _tidied(self._scan().collect_schema().names())
 
     def _check_header(self, lines: list[str]) -> None:
         if "\r" in lines[0].strip():
@@ -52,41 +54,36 @@ class CsvReader:
     def _scan(self, **options: Any) -> pl.LazyFrame:
         return pl.scan_csv(self.file.path, glob=False, separator=self._separator, infer_schema=False, **options)
 
-    def _named(self, query: pl.LazyFrame) -> pl.LazyFrame:
-        return query.rename({old: new for old, new in zip(self._spelled, self.columns, strict=True) if old != new})
-
-    def frames(self, columns: Sequence[str], as_text: set[str]) -> Iterator[pl.DataFrame]:
+    def frames(self, columns: Sequence[str], as_text: Collection[str]) -> Iterator[pl.DataFrame]:
         """The columns as text, except that plainly fractional ones are parsed directly, which is faster."""
-        if repeated := [name for name in columns if self._header.count(name) > 1]:
+        if repeated := [name for name in columns if name and self._header.count(name) > 1]:
             raise SteelyardError(f"{self.file.label} has two columns named {quoted(repeated[0])}. Rename one.")
         self._check_last_line()
-        head = self._named(self._scan()).select(map(column, columns)).head(_SNIFFED_ROWS).collect()
-        fractional = [series.name for series in head if series.name not in as_text and _is_fractional(series.alias(""))]
         done = 0
         try:
-            for frame in self._rows(columns, fractional, 0):
-                done += frame.height
-                yield frame
-        except pl.exceptions.ComputeError:
-            if not fractional:
-                raise
+            head = self._scan(new_columns=self.columns).head(_SNIFFED_ROWS).collect()
+            fractional = [name for name in columns if name not in as_text and _is_fractional(head[name].alias(""))]
+            with suppress(*[pl.exceptions.ComputeError] * bool(fractional)):
+                for frame in self._rows(columns, fractional, 0):
+                    done += frame.height
+                    yield frame
+                return
             yield from self._rows(columns, [], done)
+        except pl.exceptions.ComputeError as error:
+            if "more fields" in str(error):
+                problem = f"a line has more fields than the header. Quote values that contain {quoted(self._separator)}"
+            elif "malformed" in str(error) or "not properly escaped" in str(error):
+                problem = 'a quote is unmatched. Write a value such as 5" pipe as "5"" pipe"; or the file is cut short'
+            else:
+                raise
+            raise SteelyardError(f"Cannot read {self.file.label} beyond row {done:,}: {problem}.") from error
 
     def _rows(self, columns: Sequence[str], fractional: Sequence[str], first: int) -> Iterator[pl.DataFrame]:
-        # Polars ignores surplus fields when it reads only some columns. One more column catches them.
-        types = (pl.Float64 if name in fractional else pl.String for name in self.columns)
-        schema = dict(zip(self._spelled, types, strict=True)) | {_SURPLUS: pl.String}
-        query = self._named(self._scan(schema=schema, missing_columns="insert", null_values=[""])).slice(first)
-        for frame in _batches(query, [*columns, _SURPLUS]):
-            surplus = frame.drop_in_place(_SURPLUS)
-            if surplus.null_count() < frame.height:
-                row = first + surplus.is_not_null().arg_true()[0] + 1
-                raise SteelyardError(
-                    f"Row {row:,} of {self.file.label} has more fields than its header. "
-                    f"Put quotes around any value that contains {quoted(self._separator)}."
-                )
-            first += frame.height
-            yield frame
+        types = dict.fromkeys(fractional, pl.Float64) or None
+        query = self._scan(new_columns=self.columns, schema_overrides=types, null_values=[""]).slice(first)
+        # Every column is split off, since otherwise Polars does not notice a line with too many.
+        for frame in query.collect_batches(chunk_size=frame_rows(len(self.columns))):
+            yield pl.DataFrame([frame.get_column(name) for name in columns])
 
     def _check_last_line(self) -> None:
         """Short lines read as nulls, so a download that stopped in mid-number would go unnoticed."""
@@ -111,18 +108,19 @@ def _fields(line: str, separator: str) -> list[str]:
         return [line]
 
 
-def _trimmed(names: list[str]) -> list[str]:
-    trimmed = [name.strip() for name in names]
-    return trimmed if len(set(trimmed)) == len(names) else names
+def _tidied(names: list[str]) -> list[str]:
+    """Without padding, and with pandas' name for a blank one."""
+    tidy = [name.strip() or f"Unnamed: {place}" for place, name in enumerate(names)]
+    return (
+        [name if tidy.count(name) == 1 else f"{name} ({place + 1})" for place, name in enumerate(tidy)]
+        if len(set(tidy)) < len(tidy)
+        else tidy
+    )
 
 
 def _is_fractional(text: pl.Series) -> bool:
     numbers = text.cast(pl.Float64, strict=False)
     return numbers.null_count() == text.null_count() and bool((numbers != numbers.floor()).any())
-
-
-def _batches(query: pl.LazyFrame, columns: Sequence[str]) -> Iterator[pl.DataFrame]:
-    return query.select(map(column, columns)).collect_batches(chunk_size=frame_rows(len(columns)))
 
 
 class JsonLinesReader:
@@ -137,61 +135,61 @@ class JsonLinesReader:
         with self.file.reading(), self.file.path.open("rb") as opened:
             return pl.scan_ndjson(opened, infer_schema_length=None).collect_schema().names()
 
-    def frames(self, columns: Sequence[str], as_text: set[str]) -> Iterator[pl.DataFrame]:
+    def frames(self, columns: Sequence[str], as_text: Collection[str]) -> Iterator[pl.DataFrame]:
         with self.file.path.open("rb") as opened:
-            yield from _batches(pl.scan_ndjson(opened, schema=dict.fromkeys(columns, pl.String)), columns)
+            query = pl.scan_ndjson(opened, schema=dict.fromkeys(columns, pl.String))
+            yield from query.collect_batches(chunk_size=frame_rows(len(columns)))
 
 
 TextReader = CsvReader | JsonLinesReader
 
 
 def spool_text(
-    readers: Sequence[TextReader], columns: Sequence[str], known_text: set[str], workspace: Workspace
+    readers: Sequence[TextReader], columns: Sequence[str], intent: Intent, workspace: Workspace
 ) -> tuple[Schema, list[list[Piece]]]:
     """The files' common schema, and each file's pieces."""
-    as_text = set(known_text)
-    spool = Spool(workspace)
     while True:
-        types: dict[str, pl.DataType] = dict.fromkeys(columns, pl.Null())
+        parse = _Parse(columns, intent, workspace)
         try:
-            return types, [_spool_file(reader, types, as_text, spool, workspace) for reader in readers]
+            return parse.types, [parse.file(reader) for reader in readers]
         except _LateText:
-            spool.discard()
+            parse.spool.discard()
+            intent = replace(intent, text=frozenset(parse.as_text))
 
 
 class _LateText(Exception):
     """A column turned out to be text after rows of it were kept as something else: start again."""
 
 
-def _spool_file(
-    reader: TextReader, types: dict[str, pl.DataType], as_text: set[str], spool: Spool, workspace: Workspace
-) -> list[Piece]:
-    present = set(reader.columns)
-    columns = [name for name in types if name in present] or reader.columns[:1]
-    first = len(spool.pieces)
-    with reader.file.reading():
-        for frame in reader.frames(columns, as_text) if columns else ():
-            spool.add(_typed(frame, types, as_text, bool(spool.pieces)), reader.file.label)
-            workspace.progress(f"Parsing {reader.file.path.name}", None)
-    return spool.pieces[first:]
+class _Parse:
+    def __init__(self, columns: Sequence[str], intent: Intent, workspace: Workspace) -> None:
+        self.types: dict[str, pl.DataType] = dict.fromkeys(columns, pl.Null())
+        self.as_text = set(intent.text)
+        self.spool = Spool(workspace)
+        self._labels, self._progress = intent.labels, workspace.progress
 
+    def file(self, reader: TextReader) -> list[Piece]:
+        present, first = set(reader.columns), len(self.spool.pieces)
+        columns = [name for name in self.types if name in present] or reader.columns[:1]
+        with reader.file.reading():
+            for frame in reader.frames(columns, self.as_text | self._labels) if columns else ():
+                known = len(self.as_text)
+                typed = pl.DataFrame([self._typed(series) for series in frame])
+                if self.spool.pieces and len(self.as_text) > known:
+                    raise _LateText
+                self.spool.add(typed, reader.file.label)
+                self._progress(f"Parsing {reader.file.path.name}", None)
+        return self.spool.pieces[first:]
 
-def _typed(frame: pl.DataFrame, types: dict[str, pl.DataType], as_text: set[str], late: bool) -> pl.DataFrame:
-    """Type a frame, and widen `types` to cover it."""
-    result = []
-    known = len(as_text)
-    for raw in frame.get_columns():
+    def _typed(self, raw: pl.Series) -> pl.Series:
+        """Also widens the column's type to cover it."""
         name = raw.name
-        values = raw if name in as_text or raw.dtype != pl.String else read_values(raw.alias("")).alias(name)
-        wider = _widen_text(types.get(name, pl.Null()), values.dtype)
-        if wider == pl.String:
-            as_text.add(name)
-        if name in types:
-            types[name] = wider
-        result.append(values)
-    if late and len(as_text) > known:
-        raise _LateText
-    return pl.DataFrame(result)
+        values = raw if name in self.as_text or raw.dtype != pl.String else read_values(raw, name in self._labels)
+        if name in self.types:
+            self.types[name] = _widen_text(self.types[name], values.dtype)
+            if self.types[name] == pl.String:
+                self.as_text.add(name)
+        return values
 
 
 def _widen_text(first: pl.DataType, second: pl.DataType) -> pl.DataType:

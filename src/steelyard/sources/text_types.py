@@ -17,8 +17,22 @@ _TIMESTAMP = r"^\d{4}-\d\d-\d\d[T ]\d\d:\d\d"
 _ZONED = r"(Z|[+-]\d\d:?\d\d|[+-]\d\d)$"
 
 
-def read_values(text: pl.Series) -> pl.Series:
-    """The values in the narrowest type that loses nothing; of Null type if all are gaps."""
+def read_values(text: pl.Series, labels: bool = False) -> pl.Series:
+    """The values in the narrowest type that loses nothing; of Null type if all are gaps.
+
+    With `labels`, fractions must be spelled in their one shortest way, so that none can merge.
+    """
+    # Polars takes some names for patterns.
+    unnamed = text.alias("")
+    typed = _narrowest(unnamed)
+    if labels and typed.dtype == pl.Float64:
+        trimmed, shortest = unnamed.str.strip_chars(), typed.cast(pl.String)
+        if not ((shortest == trimmed) | (shortest == trimmed + ".0") | typed.is_nan()).all():
+            return text
+    return typed.alias(text.name)
+
+
+def _narrowest(text: pl.Series) -> pl.Series:
     typed = _as_number(text)
     if typed is not None and typed.null_count() < len(typed):
         return typed
@@ -50,6 +64,8 @@ def _as_boolean(text: pl.Series) -> pl.Series | None:
 
 def as_time(text: pl.Series) -> pl.Series | None:
     """ISO 8601 only: other spellings can be ambiguous between day and month. Offsets become UTC."""
+    if text.str.ends_with(" UTC").any():
+        text = text.str.replace(" UTC$", "+00:00")
     if text.str.contains(_DATE).all():
         times = text.str.to_date("%Y-%m-%d", strict=False)
     elif text.str.contains(f"{_DATE}|{_TIMESTAMP}").all():

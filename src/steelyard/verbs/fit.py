@@ -65,7 +65,7 @@ def fit(
     recipe = model.recipe(source, roles)
     with driving(memory_limit) as driver:
         procedure = choose_inference(inference, roles, driver.workspace)
-        table = source.open(recipe.columns or source.columns[:1], driver.workspace)
+        table = source.open(recipe.columns or source.columns[:1], driver.workspace, recipe.intent)
         solution, uncertainty = driver.run(_plan(recipe, table, procedure, driver.workspace))
     account = _account(solution, recipe.roles, sum(table.part_rows), confidence)
     return Fit(

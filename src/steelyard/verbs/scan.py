@@ -15,6 +15,7 @@ from steelyard.contracts.source import Derived, column
 from steelyard.design.filtered import Filtered
 from steelyard.engine.driver import driving
 from steelyard.sources.opening import as_source
+from steelyard.sources.schema import empty_frame
 from steelyard.sources.writing import check_output, write_frames
 
 
@@ -39,7 +40,7 @@ class Data(Derived):
         with driving() as driver:
             table = self.open(names, driver.workspace)
             view = View(table, names, lambda frame: frame.select(map(column, names)))
-            yield chain([view.prepare(pl.DataFrame(schema=dict(table.schema)))], driver.stream(view, label))
+            yield chain([view.prepare(empty_frame(table.schema))], driver.stream(view, label))
 
     def __repr__(self) -> str:
         return printable(f"<{self.label}, with columns {listed(self.columns, 12)}>")

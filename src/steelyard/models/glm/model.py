@@ -6,19 +6,21 @@ from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
+import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice
 from steelyard.contracts.plan import Plan, Summary, summarise_as
-from steelyard.contracts.source import Source, Table
+from steelyard.contracts.source import Intent, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.basis import touched_by
 from steelyard.design.formula import Formula, parse_formula
+from steelyard.design.inputs import Inputs
 from steelyard.design.rows import WEIGHT_ROLES, Roles, columns_of, parse_roles
 from steelyard.models.contract import Capabilities, Curvature, Gatherer, Scores, Solution
 from steelyard.models.glm.evaluation import State, scores_of
 from steelyard.models.glm.families import FAMILIES, Binomial, Family, NegativeBinomial, Tweedie
 from steelyard.models.glm.null import null_intercept
-from steelyard.models.glm.predictor import GLMPredictor
+from steelyard.models.glm.predictor import PREDICTION_ROLES, GLMPredictor
 from steelyard.models.glm.preparation import prepare
 from steelyard.models.glm.search import Search
 from steelyard.models.glm.statistics import dispersions, fit_statistics
@@ -119,6 +121,14 @@ class _Recipe:
         terms = (variable.expression for variable in self.formula.variables)
         return columns_of([self.formula.outcome, *terms, *self.roles.values()])
 
+    @property
+    def intent(self) -> Intent:
+        labelled = [v.expression for v in self.formula.variables if v.categorical]
+        labelled += [self.roles["cluster"]] if "cluster" in self.roles else []
+        # A column that is also used as a number must be one.
+        numeric = {v.expression.bare_column for v in self.formula.variables if not v.categorical}
+        return Intent(labels=frozenset(name for e in labelled if (name := e.bare_column) and name not in numeric))
+
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]:
         prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)
         columns = prepared.encoder.design.columns
@@ -141,6 +151,9 @@ class _Recipe:
                 encoder.view, lambda rows: scores_of(rows, at.terms(rows)[1], at.family), summary, label
             )
 
+        roles = {role: self.roles[role] for role in PREDICTION_ROLES if role in self.roles}
+        used = columns_of([*(variable.expression for variable in self.formula.variables), *roles.values()])
+        inputs = Inputs.of(encoder.table.schema, used)
         separated = np.flatnonzero(touched_by(search.basis, final.factors.null_space())).tolist()
         withheld = dict.fromkeys(
             separated, "separation: some outcomes are predicted perfectly, so there is no finite estimate"
@@ -149,7 +162,7 @@ class _Recipe:
         withheld |= dict.fromkeys(dropped, "dropped: earlier terms determine it, exactly or very nearly")
         return Solution(
             title=f"{state.family.title}: {' '.join(self.text.split())}",
-            predictor=GLMPredictor(encoder.design, state, census.occupied, self.roles, cautious),
+            predictor=GLMPredictor(encoder.design, state, census.occupied, roles, cautious, inputs),
             coefficients=search.coefficients,
             estimates=state.coefficients,
             curvature=Curvature(final.factors, search.basis),
@@ -174,10 +187,11 @@ class _Recipe:
             other, event = outcome.levels.values
             notes.append(f"The event is {outcome.name} = {quoted(event)}, against {quoted(other)}.")
         for variable in search.encoder.design.columns.variables:
-            kind = variable.expression.compile(schema).kind
+            value = variable.expression.compile(schema)
+            kind, declared = value.kind, variable.categorical or value.dtype == pl.Enum
             if not variable.levels and kind in ("time", "duration"):
                 notes.append(f"{variable.name} is in days{' since 1970-01-01' * (kind == 'time')}.")
-            elif variable.levels and not variable.categorical and (example := variable.levels.numeric_example()):
+            elif variable.levels and not declared and (example := variable.levels.numeric_example()):
                 notes.append(
                     f"{variable.name} is a factor, because of values such as {quoted(example)}. "
                     f"For a number, write number({variable.name})."

@@ -50,7 +50,7 @@ def pilot(sample: Encoder, start: State, theta: bool) -> Plan[State]:
         return replace(iterate_at(evaluation, Factorisation(evaluation.gram, active), 0.0), conclusive=True)
 
     def advance(point: Iterate, fraction: float, last: bool) -> Plan[Iterate]:
-        evaluation = yield from evaluate(point.shortened(columns.indicators * 1.0).moved(fraction))
+        evaluation = yield from evaluate(point.shortened(columns.indicators.astype(float)).moved(fraction))
         return penalised(evaluation) if np.isfinite(objective(evaluation)) else replace(point, value=np.inf)
 
     try:

@@ -13,6 +13,7 @@ from steelyard.contracts.errors import SteelyardError, listed, quoted
 from steelyard.contracts.source import Schema
 from steelyard.design import records
 from steelyard.design.design import Design, Encoded
+from steelyard.design.inputs import Inputs
 from steelyard.design.program import Program
 from steelyard.design.rows import Roles, columns_of, total_offset
 from steelyard.design.weights import check_not_negative
@@ -24,6 +25,8 @@ from steelyard.models.glm.families import FAMILIES, Gaussian
 from steelyard.models.glm.outcomes import outcome_quantile
 from steelyard.models.glm.separation import Boundary
 
+PREDICTION_ROLES = ("offset", "exposure", "precision_weights")
+
 
 @dataclass(frozen=True, eq=False)
 class GLMPredictor:
@@ -33,6 +36,7 @@ class GLMPredictor:
     """The stored columns that had training rows."""
     roles: Roles
     dispersion: float
+    trained_on: Inputs
 
     kind: ClassVar[str] = "glm"
 
@@ -55,13 +59,14 @@ class GLMPredictor:
             raise SteelyardError(
                 f"A {family.name} fit with precision_weights has no prediction interval. Use interval='mean'."
             )
+        schema = self.trained_on.schema_for({name: schema[name] for name in self.inputs(forecast)})
         exprs = [variable.compile(schema) for variable in variables]
         exprs += [expression.compile(schema).as_number() for expression in roles.values()]
         labels = [variable.name for variable in variables] + [expression.text for expression in roles.values()]
         program = Program(exprs, labels)
 
         def predict(frame: pl.DataFrame) -> pl.DataFrame:
-            values = program(frame)
+            values = program(Inputs.adapt(frame, schema))
             encoded = self.design.encode(values[: len(variables)], frame.height)
             given = {role: series.to_numpy() for role, series in zip(roles, values[len(variables) :], strict=True)}
             rows = np.flatnonzero(self._predictable(encoded, values, forecast.unseen))
@@ -136,6 +141,7 @@ class GLMPredictor:
             "boundary": list(self.state.boundary.directions),
             "occupied": self.occupied,
             "roles": {role: records.expression_to_record(expression) for role, expression in self.roles.items()},
+            "inputs": asdict(self.trained_on),
             "dispersion": np.array(self.dispersion),
         }
 
@@ -150,17 +156,24 @@ class GLMPredictor:
         if family.link_name not in family.links:
             raise ValueError("unknown link")
         boundary = Boundary(tuple(records.array(direction, shape) for direction in record["boundary"]))
-        return cls(
+        predictor = cls(
             design,
             State(family, records.array(record["coefficients"], shape), boundary),
             records.array(record["occupied"], shape, bool),
             {role: records.expression_from_record(saved) for role, saved in record["roles"].items()},
             float(record["dispersion"]),
+            Inputs(dict(record["inputs"]["kinds"]), dict(record["inputs"]["orders"])),
         )
+        predictor._check_inputs()
+        return predictor
+
+    def _check_inputs(self) -> None:
+        for name in self.inputs(Forecast("prediction", 0.95, "error")):
+            self.trained_on.schema_for({name: pl.String()})
 
 
 def _unseen(subject: str, levels: Sequence[object] | pl.Series) -> SteelyardError:
     return SteelyardError(
         f"{subject} {listed(map(quoted, levels))}, which the fit never saw. "
-        "Pass unseen='null' for a null prediction in such rows."
+        "Set the option unseen to 'null' for a null prediction in such rows."
     )

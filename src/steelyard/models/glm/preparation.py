@@ -15,7 +15,7 @@ from steelyard.design.design import Design
 from steelyard.design.formula import MOST_COEFFICIENTS, Formula
 from steelyard.design.rows import Encoder, Roles, Rows, columns_of
 from steelyard.design.survey import Survey
-from steelyard.design.variables import Levels, Variable
+from steelyard.design.variables import Levels, Variable, in_level_order
 from steelyard.models.contract import Gatherer
 from steelyard.models.glm.families import Binomial, Family
 from steelyard.sources.spool import frame_table
@@ -80,9 +80,7 @@ def _outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> 
             f"A binomial outcome has two labels, but {quoted(outcome.name)} has {listed(map(quoted, labels))}. "
             f'Say which is the event, as in "{expression.text} == {labels[-1]!r} ~ ...".'
         )
-    if isinstance(value.dtype, pl.Enum):
-        labels = labels.cast(value.dtype).sort()
-    return replace(outcome, levels=Levels("text", tuple(labels)))
+    return replace(outcome, levels=Levels("text", in_level_order(labels, value)))
 
 
 def _sample(table: Table, columns: tuple[str, ...], wanted: bool) -> Plan[pl.DataFrame | None]:
