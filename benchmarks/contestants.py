@@ -47,7 +47,6 @@ def glum(case, data):
         link="log" if case.family == "gamma" else "auto",
         alpha=0,
         drop_first=True,
-        gradient_tol=1e-7,
         expected_information=True,
         robust=True,
     )

@@ -105,10 +105,10 @@ def ratio_table(everything):
     return table(["job", "rows", "steelyard", "fastest peer", "ratio", "target", "`auto` cost", "differences"], rows)
 
 
-def growth_table(everything, folder):
+def growth_table(folder):
     rows = []
     for name in MAIN:
-        one, ten = everything[name]["steelyard auto"], contest(name, "steelyard auto", folder, copies=10)
+        one, ten = (contest(name, "steelyard auto", folder, copies=copies) for copies in (1, 10))
         memory, seconds = ten["peak"] / one["peak"], ten["seconds"] / one["seconds"]
         met = one["peak"] <= 1e9 and memory <= 1.25 and seconds <= 11
         rows.append([CASES[name].title, cell(one), cell(ten), f"{seconds:.1f}x", f"{memory:.2f}x", verdict(met)])
@@ -123,7 +123,7 @@ def process_seconds(arguments, **environment):
     return time.perf_counter() - start
 
 
-def process_table(everything, folder):
+def process_table(folder):
     example, logistic = ["-m", "steelyard", "fit", *EXAMPLE], CASES["logistic"]
     with tempfile.TemporaryDirectory() as empty:
         first = process_seconds(example, NUMBA_CACHE_DIR=empty)
@@ -169,8 +169,8 @@ def main():
     sections = {
         "setting": setting(),
         "ratios": ratios,
-        "growth": growth_table(everything, folder),
-        "processes": process_table(everything, folder),
+        "growth": growth_table(folder),
+        "processes": process_table(folder),
         "peers": table(["job", *PEERS], peers),
     }
     for name, text in sections.items():
