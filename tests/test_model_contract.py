@@ -137,7 +137,8 @@ def test_memory_does_not_grow_with_rows(tmp_path, layout):
     def peak(scale):
         folder = tmp_path / str(scale)
         folder.mkdir()
-        columns, rows = (800, 20_000) if layout == "800 columns" else (10, 1_200_000)
+        # The smaller CSV must already be long enough to fill Polars' read-ahead, which is a few hundred MB.
+        columns, rows = {"800 columns": (800, 20_000), "csv": (10, 3_600_000)}.get(layout, (10, 1_200_000))
         frame = sy.simulate("linear", rows=rows * scale, columns=columns).collect()
         if layout == "csv":
             frame.write_csv(folder / "a.csv", float_precision=4)
