@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import steelyard as sy
+from steelyard.report import numbers
 from tests.brute import Dense
 from tests.support import ROOT, make_frame
 
@@ -103,6 +104,11 @@ def test_text_stays_text_in_a_terminal_and_a_notebook(frame):
     fit = sy.fit("y ~ g", frame.with_columns(pl.col("g").replace({"b": "b<script>", "c": "c\x1b[2J"})))
     assert "\x1b" not in repr(fit) and "g[T.b<script>]" in repr(fit)
     assert "<script>" not in fit._repr_html_() and "&lt;script&gt;" in fit._repr_html_()
+
+
+def test_a_huge_bound_is_printed_to_few_digits():
+    assert numbers.to_match(2.69362167e46, 2.71) == "2.694e+46"
+    assert numbers.to_match(1.018923, 0.00241) == "1.01892"
 
 
 def tweedie(rng, mean):

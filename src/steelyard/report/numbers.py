@@ -15,6 +15,9 @@ def to_match(value: float | None, error: float | None) -> str:
     """To the third digit of its standard error."""
     if value is None or not error or not math.isfinite(value + error):
         return significant(value)
+    # The far end of an exponentiated interval can dwarf its standard error.
+    if abs(value) > 1e15 * error:
+        return significant(value)
     decimals = 2 - math.floor(math.log10(error))
     size = max(abs(value), error)
     if decimals > 9 or size >= 1e12:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import polars as pl
+import pyarrow as pa
 
 from steelyard.contracts.errors import SteelyardError, first_line, quoted
 from steelyard.contracts.source import NO_INTENT, Intent, Source, Table, column
@@ -56,7 +57,7 @@ class PandasFrame(Source):
             codes = pl.Series(values.cat.codes.to_numpy()).replace(-1, None)
             labels = [str(label) for label in categories]
             return pl.Series(name, labels, pl.Enum(labels)).gather(codes)
-        except (TypeError, ValueError, OverflowError, NotImplementedError, pl.exceptions.PolarsError) as error:
+        except (TypeError, ValueError, OverflowError, pa.ArrowException, pl.exceptions.PolarsError) as error:
             raise SteelyardError(
                 f"Cannot convert column {quoted(name)}: {first_line(error)}. "
                 "Give its values one type; and times, a named zone such as UTC."
