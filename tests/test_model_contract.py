@@ -11,6 +11,7 @@ import polars as pl
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import feather
 
 import steelyard as sy
 from steelyard.sources import forking, table
@@ -132,7 +133,7 @@ def test_it_works_where_kernels_cannot_be_cached():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
-@pytest.mark.parametrize("layout", ["one row group", "tiny files", "800 columns", "csv"])
+@pytest.mark.parametrize("layout", ["one row group", "tiny files", "800 columns", "csv", "one batch", "jsonl"])
 def test_memory_does_not_grow_with_rows(tmp_path, layout):
     def peak(scale):
         folder = tmp_path / str(scale)
@@ -142,11 +143,14 @@ def test_memory_does_not_grow_with_rows(tmp_path, layout):
         frame = sy.simulate("linear", rows=rows * scale, columns=columns).collect()
         if layout == "csv":
             frame.write_csv(folder / "a.csv", float_precision=4)
-        for number, part in enumerate(
-            frame.iter_slices(2000) if layout == "tiny files" else [frame] * (layout != "csv")
-        ):
-            size = 5000 if layout == "800 columns" else part.height
-            part.write_parquet(folder / f"{number}.parquet", compression="uncompressed", row_group_size=size)
+        elif layout == "jsonl":
+            frame.with_columns(pl.all().round(3)).write_ndjson(folder / "a.jsonl")
+        elif layout == "one batch":
+            feather.write_feather(frame.rechunk().to_arrow(), folder / "a.arrow", "uncompressed", chunksize=10**9)
+        else:
+            for number, part in enumerate(frame.iter_slices(2000) if layout == "tiny files" else [frame]):
+                size = 5000 if layout == "800 columns" else part.height
+                part.write_parquet(folder / f"{number}.parquet", compression="uncompressed", row_group_size=size)
         code = (
             f"import steelyard as sy; sy.fit('y ~ .', {str(folder)!r}, memory_limit='100MB', inference='classical');"
             "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"

@@ -1,4 +1,5 @@
 import gzip
+import json
 import os
 from datetime import date, datetime
 from decimal import Decimal
@@ -10,10 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import feather
 
 import steelyard as sy
 from steelyard.models.glm import search
-from steelyard.sources import parquet, text
+from steelyard.sources import delimited, parquet
 from tests.support import assert_same_fit, by_term, make_frame
 
 FORMULA = "y ~ x + g + C(k)"
@@ -207,8 +209,8 @@ def test_a_lazy_query_runs_once(frame):
 def test_csv_is_parsed_once_even_when_nothing_can_be_kept(tmp_path, monkeypatch, scratch):
     frame = make_frame(130_000)
     frame.write_csv(tmp_path / "a.csv")
-    calls, rows = [], text.CsvReader._rows
-    monkeypatch.setattr(text.CsvReader, "_rows", lambda *given: calls.append(given[1]) or rows(*given))
+    calls, rows = [], delimited.CsvReader._rows
+    monkeypatch.setattr(delimited.CsvReader, "_rows", lambda *given: calls.append(given[1]) or rows(*given))
     fit = sy.fit("event ~ x + g", tmp_path / "a.csv", family="binomial", memory_limit="1MB")
     assert_same_fit(fit, sy.fit("event ~ x + g", frame, family="binomial"))
     assert calls == [["event", "x", "g"]] and not list(scratch.iterdir())
@@ -288,3 +290,21 @@ def test_files_keep_their_natural_order(tmp_path):
     for number in range(12):
         pl.DataFrame({"n": [number]}).write_parquet(tmp_path / f"part-{number}.parquet")
     assert sy.scan(tmp_path).collect()["n"].to_list() == list(range(12))
+
+
+@pytest.mark.parametrize("compression", ["uncompressed", "lz4"])
+def test_long_arrow_batches_keep_every_row_and_type(tmp_path, compression):
+    rows = pl.int_range(700_001, eager=True)
+    frame = pl.DataFrame({"x": rows / 7, "text": (rows % 1001).cast(pl.String).replace("5", None)})
+    frame = frame.with_columns(level=pl.col("text").str.head(1).cast(pl.Enum(list("9876543210"))), odd=rows % 2 == 1)
+    feather.write_feather(frame.to_arrow(), tmp_path / "a.arrow", compression, chunksize=500_000)
+    assert sy.scan(tmp_path / "a.arrow").collect().equals(frame.with_columns(pl.col("level").cast(pl.String)))
+    assert sy.fit("x ~ level", tmp_path / "a.arrow").references == {"level": "9"}
+
+
+def test_json_keys_and_text_that_come_late(tmp_path):
+    lines = [json.dumps({"x": row + 0.5, "note": 'a "y": 1, ' * 8}) for row in range(200_000)]
+    (tmp_path / "a.jsonl").write_text("\n".join([*lines, "", '{"x": "NA", "inner": {"z": 1}, "y": 2}']))
+    found = sy.scan(tmp_path / "a.jsonl").collect()
+    assert found.columns == ["x", "note", "inner", "y"]
+    assert found["x"].to_list() == [row + 0.5 for row in range(200_000)] + [None] and found["y"].sum() == 2

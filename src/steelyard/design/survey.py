@@ -11,6 +11,7 @@ from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import Plan, View, summarise
 from steelyard.contracts.source import Table
+from steelyard.contracts.workspace import format_bytes
 from steelyard.design import syntax
 from steelyard.design.curves import Weighted
 from steelyard.design.expression import Expression
@@ -74,7 +75,8 @@ class Survey:
         if distinct.overflowed:
             raise SteelyardError(
                 f"{quoted(variable.name)} has more than {MOST_COEFFICIENTS:,} levels, which is the limit for a "
-                "factor. If it is an id, remove it or pass it as cluster=; otherwise merge its rare levels."
+                f"factor: their covariance alone would need over {format_bytes(8 * MOST_COEFFICIENTS**2)}. "
+                "If it is an id, remove it or pass it as cluster=; otherwise merge its rare levels."
             )
         if found.is_empty():
             raise _no_values(variable.name)

@@ -4,10 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import polars as pl
+import pyarrow as pa
 
 from steelyard.contracts.source import Schema, column
 from steelyard.sources.files import File
+from steelyard.sources.parquet import frame_from_arrow
 from steelyard.sources.table import Piece, frame_rows
+
+_UNPACKED_BYTES = 1 << 16
 
 
 def _scan(file: File) -> pl.LazyFrame:
@@ -27,8 +31,33 @@ class ArrowReader:
         with self.file.reading():
             rows = _scan(self.file).select(pl.len()).collect().item()
         step = 4 * frame_rows(len(names))
+        batch_rows, mapped = self._long_batches(rows, step)
+        if mapped:
+            return schema, [
+                _MappedSlice(self.file, start, min(step, size - start), tuple(names), batch)
+                for batch, size in enumerate(batch_rows)
+                for start in range(0, size, step)
+            ]
+        # A compressed batch can only be unpacked whole, so that is done once.
+        step = max([step, *batch_rows])
         starts = range(0, rows, step)
         return schema, [_Slice(self.file, start, min(step, rows - start), tuple(names)) for start in starts]
+
+    def _long_batches(self, rows: int, step: int) -> tuple[list[int], bool]:
+        """The rows of each record batch, if Polars would hold too many; and whether they can be read in place."""
+        # PyArrow lacks 128-bit integers, which only Polars writes, and in short batches.
+        if rows <= step or {pl.Int128(), pl.UInt128()} & set(self._schema.values()):
+            return [], False
+        with self.file.reading():
+            pool = pa.proxy_memory_pool(pa.default_memory_pool())
+            reader = pa.ipc.open_file(pa.memory_map(str(self.file.path)), memory_pool=pool)
+            count = reader.num_record_batches
+            if rows <= count * step:
+                return [], False
+            first = reader.get_batch(0).num_rows
+            if pool.max_memory() > _UNPACKED_BYTES:
+                return [first], False
+            return [reader.get_batch(batch).num_rows for batch in range(count)], True
 
 
 @dataclass(frozen=True)
@@ -43,7 +72,24 @@ class _Slice:
         return self.file.label
 
     def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
-        names = [name for name in columns if name in self.columns] or self.columns[:1]
         with self.file.reading():
-            frame = _scan(self.file).slice(self.start, self.rows).select(map(column, names)).collect()
+            frame = self._frame([name for name in columns if name in self.columns] or self.columns[:1])
         yield frame
+
+    def _frame(self, names: Sequence[str]) -> pl.DataFrame:
+        return _scan(self.file).slice(self.start, self.rows).select(map(column, names)).collect()
+
+
+@dataclass(frozen=True)
+class _MappedSlice(_Slice):
+    """Each has a map of its own, so that the pages that it touched are let go with it."""
+
+    batch: int
+
+    def _frame(self, names: Sequence[str]) -> pl.DataFrame:
+        whole = pa.ipc.open_file(pa.memory_map(str(self.file.path))).get_batch(self.batch).select(names)
+        whole.validate()
+        rows = whole.slice(self.start, self.rows)
+        rows.validate(full=True)
+        # A copy, since rows that are kept must not change with the file.
+        return frame_from_arrow(pa.concat_batches([rows]))

@@ -1,6 +1,6 @@
 """Files of any formats as one source, with columns matched by name."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,15 +10,17 @@ from steelyard.contracts.errors import SteelyardError, counted
 from steelyard.contracts.source import NO_INTENT, Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.sources.arrow import ArrowReader
+from steelyard.sources.delimited import CsvReader
 from steelyard.sources.files import File, list_files
+from steelyard.sources.json_lines import JsonLinesReader
 from steelyard.sources.parquet import ParquetReader
 from steelyard.sources.schema import plain, unify
 from steelyard.sources.table import Piece, PieceTable
-from steelyard.sources.text import CsvReader, JsonLinesReader, TextReader, spool_text
+from steelyard.sources.text import TextReader, spool_text
 from steelyard.sources.text_types import read_values
 
 Reader = ParquetReader | ArrowReader | TextReader
-_READERS: dict[str, type[Reader]] = {
+_READERS: dict[str, Callable[[File], Reader]] = {
     "parquet": ParquetReader,
     "arrow": ArrowReader,
     "csv": CsvReader,

@@ -121,7 +121,7 @@ class _RowGroups:
             rows = 0
             for batch in self._batches(opened, names, frame_rows(len(columns)), threads):
                 rows += batch.num_rows
-                yield _to_frame(batch)
+                yield frame_from_arrow(batch)
             if rows != self.rows:
                 raise OSError(f"its footer promises {self.rows:,} rows where {rows:,} were found")
 
@@ -134,7 +134,7 @@ class _RowGroups:
         return (opened.read_row_groups(run, names, use_threads=threads) for run in runs)
 
 
-def _to_frame(batch: Any) -> pl.DataFrame:
+def frame_from_arrow(batch: Any) -> pl.DataFrame:
     """Decode dictionaries ourselves: Polars would enter every value in a process-wide registry."""
     coded = [field.name for field in batch.schema if pa.types.is_dictionary(field.type)]
     if not coded:
