@@ -219,7 +219,9 @@ def test_csv_is_parsed_once_even_when_nothing_can_be_kept(tmp_path, monkeypatch,
 def test_only_needed_columns_are_read_and_blocks_are_kept(frame, tmp_path, monkeypatch):
     frame.write_parquet(tmp_path / "a.parquet")
     seen, convert = [], parquet.frame_from_arrow
-    monkeypatch.setattr(parquet, "frame_from_arrow", lambda batch: seen.append(set(batch.schema.names)) or convert(batch))
+    monkeypatch.setattr(
+        parquet, "frame_from_arrow", lambda batch: seen.append(set(batch.schema.names)) or convert(batch)
+    )
     sy.fit("event ~ x", tmp_path / "a.parquet", family="binomial")
     # The sample and one pass; all later passes use the kept blocks.
     assert seen == [{"event", "x"}] * 2

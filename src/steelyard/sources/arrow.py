@@ -11,8 +11,6 @@ from steelyard.sources.files import File
 from steelyard.sources.parquet import frame_from_arrow
 from steelyard.sources.table import Piece, frame_rows
 
-_UNPACKED_BYTES = 1 << 16
-
 
 def _scan(file: File) -> pl.LazyFrame:
     return pl.scan_ipc(file.path, glob=False, hive_partitioning=False)
@@ -49,14 +47,15 @@ class ArrowReader:
         if rows <= step or {pl.Int128(), pl.UInt128()} & set(self._schema.values()):
             return [], False
         with self.file.reading():
-            pool = pa.proxy_memory_pool(pa.default_memory_pool())
-            reader = pa.ipc.open_file(pa.memory_map(str(self.file.path)), memory_pool=pool)
+            content = pa.memory_map(str(self.file.path)).read_buffer()
+            reader = pa.ipc.open_file(content)
             count = reader.num_record_batches
             if rows <= count * step:
                 return [], False
-            first = reader.get_batch(0).num_rows
-            if pool.max_memory() > _UNPACKED_BYTES:
-                return [first], False
+            first = reader.get_batch(0)
+            buffers = (buffer for values in first.columns for buffer in values.buffers() if buffer)
+            if not all(0 <= buffer.address - content.address < content.size for buffer in buffers):
+                return [first.num_rows], False
             return [reader.get_batch(batch).num_rows for batch in range(count)], True
 
 
