@@ -141,7 +141,8 @@ def test_quantiles_are_exact(values, kept):
     )
     with pytest.MonkeyPatch.context() as patch, driving() as driver:
         patch.setattr(quantiles, "_MOST_KEPT", kept)
-        found = driver.run(quantiles.quantiles(view, weights.sum(), shares))
+        patch.setattr(quantiles, "_LEAST_KEPT", 2)
+        found = driver.run(quantiles.quantiles(view, shares))
     close(found, np.quantile(values.repeat(weights.astype(int)), shares))
 
 

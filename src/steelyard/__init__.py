@@ -6,18 +6,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from steelyard.contracts.errors import SteelyardError
     from steelyard.models.glm.model import GLM
+    from steelyard.results.estimates import Estimates
     from steelyard.results.fit import Fit
     from steelyard.results.saving import load
+    from steelyard.verbs.estimate import estimate
     from steelyard.verbs.fit import fit
     from steelyard.verbs.scan import scan
     from steelyard.verbs.simulate import simulate
 
 __version__ = "0.1.0"
-__all__ = ["GLM", "Fit", "SteelyardError", "fit", "load", "scan", "simulate"]
+__all__ = ["GLM", "Estimates", "Fit", "SteelyardError", "estimate", "fit", "load", "scan", "simulate"]
 
 # Imported on first use, so that `steelyard --help` loads none of the numerical stack.
 _HOMES = {
     "GLM": "models.glm.model",
+    "Estimates": "results.estimates",
+    "estimate": "verbs.estimate",
     "Fit": "results.fit",
     "SteelyardError": "contracts.errors",
     "fit": "verbs.fit",

@@ -1,13 +1,15 @@
 """One command a verb, with the same option names as in Python."""
 
 import gc
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 import steelyard as sy
-from steelyard.contracts.errors import SteelyardError, printable
+from steelyard.contracts.errors import SteelyardError, printable, quoted
 
 _data = click.argument("data", nargs=-1, required=True)
 _where = click.option(
@@ -20,7 +22,26 @@ _where = click.option(
     ),
 )
 _memory_limit = click.option("--memory-limit", metavar="SIZE", help="Such as 2GB. Default: 1GB.")
+_confidence = click.option("--confidence", default=0.95, help="Of the intervals.")
+_cluster = click.option("--cluster", metavar="COLUMN", help="Equal values mark rows that are not independent.")
+_frequency_weights = click.option("--frequency-weights", metavar="COLUMN", help="Counts of identical rows.")
+_sampling_weights = click.option("--sampling-weights", metavar="COLUMN", help="Inverse chances of selection.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def _inference(command: Callable[..., None]) -> Callable[..., None]:
+    choices = "Or robust, classical, buckets, blb, bootstrap, subsampling, m-out-of-n or none."
+    options = [
+        click.option("--inference", default="auto", help=choices),
+        click.option("--seed", default=0, help="Of whatever is random."),
+        click.option("--gamma", type=float, help="A subset has n ** gamma units. Default: 0.7 or more."),
+        click.option("--subsets", type=int, metavar="N", help="For blb. Default: as many as are needed."),
+        click.option("--replicates", type=int, metavar="N", help="In all; or for blb, of each subset."),
+        click.option("--draws", help="multinomial or poisson."),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
 
 
 class _Command(click.Command):
@@ -55,12 +76,12 @@ def _imports_done() -> None:
 @click.option("--power", type=float, help="Tweedie variance power. Default: 1.5.")
 @click.option("--theta", type=float, help="Negative binomial shape. Default: estimated.")
 @_where
-@click.option("--inference", default="auto", help="Or robust, classical or none.")
-@click.option("--confidence", default=0.95, help="Of the intervals.")
-@click.option("--cluster", metavar="COLUMN", help="Equal values mark rows that are not independent.")
-@click.option("--frequency-weights", metavar="COLUMN", help="Counts of identical rows.")
+@_inference
+@_confidence
+@_cluster
+@_frequency_weights
 @click.option("--precision-weights", metavar="COLUMN", help="Inverse relative variances.")
-@click.option("--sampling-weights", metavar="COLUMN", help="Inverse chances of selection.")
+@_sampling_weights
 @click.option("--test", multiple=True, metavar="HYPOTHESIS", help="Also test a term or an equation. May be repeated.")
 @click.option("--exp", is_flag=True, help="Show odds ratios or rate ratios.")
 @click.option("--save", metavar="FILE", help="Save the model, for predict.")
@@ -101,6 +122,50 @@ def fit(
             "tests": [one.table().row(0, named=True) for one in tests],
         }
     )
+
+
+@app.command(cls=_Command)
+@click.argument("statistic")
+@_data
+@click.option("--also", multiple=True, metavar="STATISTIC", help="Another, from the same passes. May be repeated.")
+@click.option("--by", multiple=True, metavar="COLUMN", help="One result for each value. May be repeated.")
+@_where
+@_cluster
+@click.option("--strata", metavar="COLUMN", help="Groups that were sampled apart.")
+@click.option("--time", metavar="COLUMN", help="Orders rows that depend on their neighbours.")
+@_frequency_weights
+@_sampling_weights
+@_confidence
+@_inference
+@click.option("--interval", help="From replicates: t, percentile, basic or bca.")
+@click.option("--block-length", type=float, metavar="N", help="With --time. Default: chosen from the data.")
+@click.option("--diagnostic/--no-diagnostic", default=None, help="Withhold intervals that cannot be trusted.")
+@click.option("--contrast", nargs=2, multiple=True, metavar="A B", help="Also group A less group B. May be repeated.")
+@click.option("--ratio", is_flag=True, help="Contrasts divide.")
+@click.option("--output", "-o", metavar="FILE", help="Write the whole table to this file.")
+@click.option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")
+@click.option("--plot-kind", default="intervals", help="Or replicates or convergence.")
+@_memory_limit
+@_json
+def estimate(statistic: str, data: list[str], also: list[str], as_json: bool, **options: Any) -> None:
+    """Estimate statistics, with intervals.
+
+    STATISTIC is such as 'median(x)' or 'rate = sum(a) / sum(b)'. DATA is files, folders or quoted globs.
+    """
+    from steelyard.cli.estimating import Delivery
+    from steelyard.verbs.estimate import estimate
+
+    _imports_done()
+    source = sy.scan(data)
+    delivery = Delivery(as_json, *map(options.pop, ("contrast", "ratio", "output", "plot", "plot_kind")))
+    delivery.check(source.paths)
+    named: dict[str, str] = {}
+    for text in (statistic, *also):
+        match = re.fullmatch(r"\s*([\w .%-]+?)\s*=(?!=)\s*(.*)", text, re.DOTALL)
+        name, text = match.groups() if match else (text, text)
+        if named.setdefault(name, text) != text:
+            raise SteelyardError(f"Two statistics are named {quoted(name)}.")
+    delivery(estimate(named, source, **options), options["confidence"], source.paths)
 
 
 @app.command(cls=_Command)

@@ -18,7 +18,7 @@ from steelyard.sources.writing import as_csv, check_output, write_frames
 
 
 def print_json(content: dict[str, Any]) -> None:
-    print(json.dumps(_finite(content), allow_nan=False))
+    print(json.dumps(_finite(content), allow_nan=False, default=str))
 
 
 def _finite(value: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Collection, Iterable
+from numbers import Real
 
 
 class SteelyardError(Exception):
@@ -48,6 +49,12 @@ def suggestion(name: str, known: Collection[str]) -> str:
 def require_choice(option: str, value: object, known: Collection[str]) -> None:
     if not isinstance(value, str) or value not in known:
         raise SteelyardError(f"Unknown {option} {quoted(value)}. {suggestion(str(value), known)}")
+
+
+def require_whole(name: str, value: object, least: int, most: int) -> int:
+    if not isinstance(value, Real) or not least <= float(value) <= most or value % 1:
+        raise SteelyardError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}.")
+    return int(value)  # type: ignore[call-overload]
 
 
 def first_line(error: BaseException) -> str:

@@ -7,6 +7,7 @@ result. Plans nest with `yield from`, and `together` lets several share each rea
 
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
 
 import polars as pl
@@ -63,8 +64,10 @@ class Peek:
 class Tasks:
     """Run functions that read nothing from the source, and merge their results in order."""
 
-    work: Sequence[Callable[[], Mergeable]]
+    work: Sequence[Callable[[], Any]]
     label: str
+    task_bytes: int = 0
+    """What one needs, so that no more run at once than the memory limit allows."""
 
 
 Plan = Generator[Pass | Peek | Tasks, Any, T]
@@ -82,13 +85,38 @@ def run_tasks(work: Sequence[Callable[[], M]], label: str) -> Plan[M]:
     return (yield Tasks(work, label))
 
 
-def without_requests(plan: Plan[T]) -> T:
-    """The result of a plan that has its data at hand."""
-    try:
-        next(plan)
-    except StopIteration as finished:
-        return finished.value
-    raise RuntimeError("the plan asked for data")
+class _Results(list[T]):
+    def merge(self, other: Self) -> None:
+        self.extend(other)
+
+
+def _listed(task: Callable[[], T]) -> _Results[T]:
+    return _Results([task()])
+
+
+def map_tasks(work: Sequence[Callable[[], T]], label: str, task_bytes: int = 0) -> Plan[list[T]]:
+    """Every task's result, in order."""
+    return (yield Tasks([partial(_listed, task) for task in work], label, task_bytes)) if work else []
+
+
+def feed_tasks(consumer: M, work: Sequence[Callable[[], Any]], label: str) -> Plan[M]:
+    """Merge the tasks' results into `consumer`, in order."""
+    return (yield Tasks([lambda: consumer, *work], label))
+
+
+def run_here(plan: Plan[T]) -> T:
+    """The result of a plan that has its data at hand. Any tasks run one by one in this thread."""
+    answer = None
+    while True:
+        try:
+            request = plan.send(answer)
+        except StopIteration as finished:
+            return finished.value
+        if not isinstance(request, Tasks):
+            raise RuntimeError("the plan asked for data")
+        answer = request.work[0]()
+        for task in request.work[1:]:
+            answer.merge(task())
 
 
 class _Mapped:
@@ -109,15 +137,15 @@ def summarise_as(view: View[Block], convert: Callable[[Block], Any], summary: Ca
 
 
 class _Bundle:
-    """Several passes over one table, served from the same frames."""
+    """Several passes over one table, served from the same frames; or over one view, from the same blocks."""
 
-    def __init__(self, passes: Sequence[Pass]) -> None:
-        self.views = [request.view for request in passes]
+    def __init__(self, passes: Sequence[Pass], prepared: bool) -> None:
+        self._views = [None if prepared else request.view for request in passes]
         self.members = [request.summary() for request in passes]
 
-    def update(self, frame: pl.DataFrame) -> None:
-        for view, member in zip(self.views, self.members, strict=True):
-            member.update(view.prepare(frame))
+    def update(self, block: Any) -> None:
+        for view, member in zip(self._views, self.members, strict=True):
+            member.update(block if view is None else view.prepare(block))
 
     def merge(self, other: Self) -> None:
         for mine, theirs in zip(self.members, other.members, strict=True):
@@ -150,7 +178,9 @@ def together(plans: Sequence[Plan[Any]]) -> Plan[list[Any]]:
 def _share_read(passes: list[Pass]) -> Plan[list[Any]]:
     if len(passes) == 1:
         return [(yield passes[0])]
-    columns = tuple(dict.fromkeys(name for request in passes for name in request.view.columns))
-    view = View(passes[0].view.table, columns, lambda frame: frame)
-    bundle = yield from summarise(view, lambda: _Bundle(passes), passes[0].label)
+    view = passes[0].view
+    if not (same := all(request.view is view for request in passes)):
+        columns = tuple(dict.fromkeys(name for request in passes for name in request.view.columns))
+        view = View(view.table, columns, lambda frame: frame)
+    bundle = yield from summarise(view, lambda: _Bundle(passes, same), passes[0].label)
     return bundle.members

@@ -106,7 +106,7 @@ class Spline:
         knots = self.knots
         if knots is None:
             shares = np.linspace(0, 1, self.width - self.degree - self.intercept + 2)[1:-1]
-            knots = tuple((yield from quantiles(view, moments.weight, shares.tolist())))
+            knots = tuple((yield from quantiles(view, shares.tolist())))
         if lower >= upper or not all(lower <= knot <= upper for knot in knots):
             raise SteelyardError(
                 f"{quoted(name)} needs its knots between two different bounds, which are {lower:g} and {upper:g}."

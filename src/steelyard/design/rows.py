@@ -9,16 +9,18 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from steelyard.contracts.arrays import Flags, Floats, Keys
+from steelyard.contracts.arrays import Floats, Keys
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import View
-from steelyard.contracts.source import Source, Table
+from steelyard.contracts.source import POSITION, Source, Table
 from steelyard.design.design import Design
+from steelyard.design.dropping import causes_of
 from steelyard.design.expression import Expression
 from steelyard.design.program import Program
 from steelyard.design.variables import Variable, as_labels
-from steelyard.design.weights import Weights, check_counts, check_not_negative
-from steelyard.kernels.keys import ABSENT, keys_of
+from steelyard.design.weights import Weights, check_not_negative, checked_weights
+from steelyard.kernels.hashing import stable_keys
+from steelyard.kernels.keys import ABSENT
 from steelyard.kernels.matrix import Matrix
 
 WEIGHT_ROLES = ("frequency_weights", "precision_weights", "sampling_weights")
@@ -78,11 +80,14 @@ class Encoder:
     check_outcome: Callable[[Floats], None]
     kept: bool = True
     """Whether blocks are worth keeping between passes."""
+    numbered: bool = False
+    """Whether rows are to have their positions in place of clusters."""
 
     @cached_property
     def view(self) -> View[Rows]:
         row_bytes = self.design.row_bytes + 8 * (1 + len(self.roles) + len(self.roles.keys() & set(WEIGHT_ROLES)))
-        return View(self.table, columns_of(self._inputs), self.prepare, row_bytes if self.kept else None)
+        columns = columns_of(self._inputs) + (POSITION,) * self.numbered
+        return View(self.table, columns, self.prepare, row_bytes + 8 * self.numbered if self.kept else None)
 
     @cached_property
     def _inputs(self) -> list[Expression]:
@@ -118,10 +123,13 @@ class Encoder:
         if labels is not None and labels.has_nulls():
             usable &= labels.is_not_null().to_numpy()
 
-        x, clusters = encoded.x, None if labels is None else keys_of(labels)
+        x, clusters = encoded.x, None if labels is None else stable_keys(labels)
+        if self.numbered:
+            clusters = frame.get_column(POSITION).to_numpy().view(np.uint64)
         dropped: Counter[str] = Counter()
         if not usable.all():
-            dropped = self._causes(frame, results, ~usable)
+            zero_drops = [False] * split + [role in (*WEIGHT_ROLES, "exposure") for role in self.roles]
+            dropped = causes_of(frame, zip(self._inputs, results, zero_drops, strict=True), ~usable)
             kept = np.flatnonzero(usable)
             x, y = x.take(kept), y[kept]
             offset, *weights = (None if values is None else values[kept] for values in (offset, *weights))
@@ -136,39 +144,4 @@ class Encoder:
         return np.where(places == ABSENT, np.nan, places)
 
     def _checked(self, role: str, values: Floats | None) -> Floats | None:
-        if values is None:
-            return None
-        text = self.roles[role].text
-        # A writable copy, like every other array that reaches a kernel, so that each is compiled once.
-        values = values.copy()
-        if role == "frequency_weights":
-            return check_counts(values, text)
-        return check_not_negative(values, f"The weight {quoted(text)}")
-
-    def _causes(self, frame: pl.DataFrame, results: list[pl.Series], bad: Flags) -> Counter[str]:
-        """Each row is counted once, under the first input that fails it."""
-        causes: Counter[str] = Counter()
-        rows = np.flatnonzero(bad)
-        roles = [""] * (len(results) - len(self.roles)) + list(self.roles)
-        for expression, series, role in zip(self._inputs, results, roles, strict=True):
-            numeric = series.dtype == pl.Float64
-            values = series.to_numpy()[rows] if numeric else None
-            failed = series.gather(rows).is_null().to_numpy() if values is None else ~np.isfinite(values)
-            explained = failed.copy()
-            for name in expression.columns if failed.any() else ():
-                lacking = failed & _lacks(frame.get_column(name).alias("").gather(rows))
-                causes[f"lack {name}"] += int(lacking.sum())
-                failed = failed & ~lacking
-            causes[f"have an infinite or undefined {expression.text}"] += int(failed.sum())
-            if values is not None and role in (*WEIGHT_ROLES, "exposure"):
-                causes[f"have zero {expression.text}"] += int((values == 0).sum())
-                explained |= values == 0
-            rows = rows[~explained]
-            if not len(rows):
-                break
-        causes["have values too large to multiply"] += len(rows)
-        return +causes
-
-
-def _lacks(series: pl.Series) -> Flags:
-    return (series.fill_nan(None) if series.dtype.is_float() else series).is_null().to_numpy()
+        return None if values is None else checked_weights(role, values, self.roles[role].text)

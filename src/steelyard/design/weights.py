@@ -58,3 +58,11 @@ def check_counts(counts: Floats, text: str) -> Floats:
             "Did you mean precision_weights or sampling_weights?"
         )
     return check_not_negative(counts, f"The weight {quoted(text)}")
+
+
+def checked_weights(role: str, values: Floats, text: str) -> Floats:
+    # A writable copy, like every other array that reaches a kernel, so that each is compiled once.
+    values = values.copy()
+    if role == "frequency_weights":
+        return check_counts(values, text)
+    return check_not_negative(values, f"The weight {quoted(text)}")

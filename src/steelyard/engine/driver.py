@@ -76,15 +76,18 @@ class Driver:
         self._cache = BlockCache(self.workspace)
         pa.default_memory_pool().release_unused()
 
-    def _in_order(self, tasks: Iterable[Callable[[], T]]) -> Iterator[T]:
-        return in_order(self._pool, (partial(_quietly, task) for task in tasks), self._ahead)
+    def _in_order(self, tasks: Iterable[Callable[[], T]], task_bytes: int = 0) -> Iterator[T]:
+        ahead = min(self._ahead, max(2, self.workspace.memory_limit // max(2 * task_bytes, 1)))
+        return in_order(self._pool, (partial(_quietly, task) for task in tasks), ahead)
 
     def _tasks(self, request: Tasks) -> Any:
         share = 1 / len(request.work)
-        return self._merge(((result, share) for result in self._in_order(request.work)), request.label)
+        results = self._in_order(request.work, request.task_bytes)
+        return self._merge(((result, share) for result in results), request.label)
 
     def _pass(self, request: Pass) -> Any:
-        return self._merge(self._in_order(self._pass_tasks(request)), request.label) or request.summary()
+        merged = self._merge(self._in_order(self._pass_tasks(request)), request.label)
+        return request.summary() if merged is None else merged
 
     def _merge(self, results: Iterable[tuple[Mergeable, float]], label: str) -> Any:
         merged, done = None, 0.0

@@ -1,5 +1,7 @@
 """Numbering 64-bit keys, which stand in for levels and clusters of any type."""
 
+from typing import TypeVar, cast
+
 import numpy as np
 import polars as pl
 
@@ -11,7 +13,9 @@ ABSENT = np.uint32(2**32 - 1)
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 """2**64 over the golden ratio. Its multiples fall evenly, and lock on to no period."""
 _MIXER = np.uint64(0xBF58476D1CE4E5B9)
-_INLINE_BYTES = 12
+INLINE_BYTES = 12
+_FIRST_KEYS = 2000
+_Array = TypeVar("_Array", bound=np.ndarray)
 
 
 def keys_of(values: pl.Series) -> Keys:
@@ -29,8 +33,8 @@ def keys_of(values: pl.Series) -> Keys:
     array = values.rechunk().to_arrow(compat_level=pl.CompatLevel.newest())
     views = np.frombuffer(array.buffers()[1], np.uint64, 2 * len(array), 16 * array.offset)
     keys = np.empty(len(array), np.uint64)
-    if _hash_short_text(_read_only(views), keys):
-        return np.where(views.view(np.uint32)[::4] > _INLINE_BYTES, values.hash().to_numpy(), keys)
+    if _hash_short_text(read_only(views), keys):
+        return np.where(views.view(np.uint32)[::4] > INLINE_BYTES, values.hash().to_numpy(), keys)
     return keys
 
 
@@ -45,27 +49,26 @@ def _hash_short_text(views: Keys, out: Keys) -> bool:
         head = (head ^ (head >> np.uint64(31))) * _MIXER
         head = (head ^ (head >> np.uint64(29))) * GOLDEN
         out[i] = head ^ (head >> np.uint64(32)) ^ views[2 * i + 1]
-    return bool(longest > _INLINE_BYTES)
+    return bool(longest > INLINE_BYTES)
 
 
-def _read_only(keys: Keys) -> Keys:
+def read_only(array: _Array) -> _Array:
     """As Polars' arrays are, so that a kernel is compiled for one type only."""
-    frozen = np.ascontiguousarray(keys).view()
+    frozen = np.ascontiguousarray(array).view()
     frozen.flags.writeable = False
-    return frozen
+    return cast(_Array, frozen)
 
 
 @kernel
-def _probe(keys: Keys, held: Keys, numbers: Codes, shift: np.uint64, insert: bool, out: Codes) -> int:
-    """Open addressing. Inserted keys are numbered in order of appearance; returns how many were new."""
+def _probe(keys: Keys, held: Keys, numbers: Codes, shift: np.uint64, added: int, out: Codes) -> int:
+    """Open addressing. Unless `added` is negative, new keys are numbered from there on; returns the next number."""
     mask = np.uint64(len(held) - 1)
-    added = 0
     for i in range(len(keys)):
         key = keys[i]
         place = ((key ^ (key >> np.uint64(32))) * GOLDEN) >> shift
         while held[place] != key and numbers[place] != ABSENT:
             place = (place + np.uint64(1)) & mask
-        if insert and numbers[place] == ABSENT:
+        if added >= 0 and numbers[place] == ABSENT:
             held[place] = key
             numbers[place] = added
             added += 1
@@ -74,26 +77,52 @@ def _probe(keys: Keys, held: Keys, numbers: Codes, shift: np.uint64, insert: boo
 
 
 class KeyIndex:
-    """Numbers the distinct keys given, in order of first appearance."""
+    """Numbers distinct keys in order of first appearance. `numbers` are those of the keys that it was made from."""
 
     def __init__(self, keys: Keys) -> None:
-        # Small tables are kept very sparse, because a collision costs a mispredicted branch.
-        bits = max(len(keys), 1).bit_length() + (5 if len(keys) < 2048 else 1)
-        self._held = np.zeros(1 << bits, np.uint64)
-        self._numbers = np.full(1 << bits, ABSENT)
-        self._shift = np.uint64(64 - bits)
-        self.numbers = np.empty(len(keys), np.uint32)
-        self.keys = np.empty(self._run(keys, True, self.numbers), np.uint64)
-        self.keys[self.numbers] = keys
+        self._count = 0
+        self._allocate(len(keys))
+        self.numbers = self._insert(keys)
 
     def __len__(self) -> int:
-        return len(self.keys)
+        return self._count
+
+    @property
+    def keys(self) -> Keys:
+        return self._keys[: self._count]
 
     def find(self, keys: Keys) -> Codes:
         """Each key's number, or ABSENT."""
         found = np.empty(len(keys), np.uint32)
-        self._run(keys, False, found)
+        _probe(read_only(keys), self._held, self._numbers, self._shift, -1, found)
         return found
 
-    def _run(self, keys: Keys, insert: bool, out: Codes) -> int:
-        return _probe(_read_only(keys), self._held, self._numbers, self._shift, insert, out)
+    def add(self, keys: Keys) -> Codes:
+        """Each key's number, which is a new one if need be."""
+        # The first rows often show every key, and then the table can stay small.
+        if not self._count and len(keys) > _FIRST_KEYS:
+            self.add(keys[:_FIRST_KEYS])
+        numbers = self.find(keys)
+        if numbers.max(initial=0) == ABSENT:
+            new = np.flatnonzero(numbers == ABSENT)
+            if self._count + len(new) > len(self._keys):
+                known, self._count = self.keys, 0
+                self._allocate(len(known) + len(new))
+                self._insert(known)
+            numbers[new] = self._insert(keys[new])
+        return numbers
+
+    def _allocate(self, room: int) -> None:
+        # Small tables are kept very sparse, because a collision costs a mispredicted branch.
+        needed = max(room, 1).bit_length()
+        bits = needed + (5 if room < 2048 else 1)
+        self._held = np.zeros(1 << bits, np.uint64)
+        self._numbers = np.full(1 << bits, ABSENT)
+        self._shift = np.uint64(64 - bits)
+        self._keys = np.empty(1 << needed, np.uint64)
+
+    def _insert(self, keys: Keys) -> Codes:
+        numbers = np.empty(len(keys), np.uint32)
+        self._count = _probe(read_only(keys), self._held, self._numbers, self._shift, self._count, numbers)
+        self._keys[numbers] = keys
+        return numbers

@@ -154,6 +154,12 @@ def add_by_code(codes: Codes, weights: Floats, out: Floats) -> None:
 
 
 @kernel
+def count_codes(codes: Codes, out: Floats) -> None:
+    for code in codes:
+        out[code] += 1
+
+
+@kernel
 def add_lookups(codes: Codes, values: Floats, vector: Floats, out: Floats) -> None:
     """The slots' share of X @ vector."""
     for k in range(len(codes)):

@@ -1,6 +1,6 @@
 """What a model offers, and what it shares with the procedures that give it error bars."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, runtime_checkable
@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 from scipy import sparse, special
 
-from steelyard.contracts.arrays import Floats, Keys
+from steelyard.contracts.arrays import Codes, Floats, Indices, Keys
 from steelyard.contracts.plan import Plan, Summary
 from steelyard.contracts.source import Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
@@ -20,6 +20,8 @@ from steelyard.design.weights import Weights
 from steelyard.kernels.matrix import Matrix
 from steelyard.solvers.factorisation import Factorisation
 
+RESAMPLING = ("blb", "bootstrap", "subsampling", "m-out-of-n")
+INFERENCES = ("auto", "classical", "robust", "buckets", *RESAMPLING, "none")
 _GRID = 2000
 
 
@@ -65,6 +67,9 @@ class Curvature:
 
 class Gatherer(Protocol):
     """The part of an inference that rides on the fit's last pass, and so costs no read of its own."""
+
+    numbers_rows: bool
+    """Whether rows without a cluster are to have their position as one."""
 
     def survey(self, table: Table, roles: Roles) -> Plan[None]:
         """Learn what is needed beforehand, sharing the model's first read."""
@@ -132,6 +137,48 @@ class Predictor(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
+class Units:
+    """What is independent among some rows in memory. Each array has an entry for every row."""
+
+    rows: int
+    clusters: Keys | None = None
+    copies: Floats | None = None
+    """Only where rows are the units."""
+    strata: Codes | None = None
+    times: Floats | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Solved:
+    values: Floats
+    again: Callable[[Floats], Floats]
+    """From lines of other weights for the same rows, to lines of values."""
+
+
+class Problem(Protocol):
+    """Some numbers that can be computed from weighted rows in memory, and so can be resampled."""
+
+    @property
+    def units(self) -> Units: ...
+
+    def at(self, rows: Indices | None, weights: Floats) -> Solved:
+        """On these rows, or on all. What cannot be computed is NaN."""
+
+
+class Refit(Protocol):
+    """How a fitted model is fitted again to some of its rows."""
+
+    @property
+    def table(self) -> Table: ...
+
+    @property
+    def columns(self) -> tuple[str, ...]: ...
+
+    def problem(self, frames: Iterable[pl.DataFrame]) -> Problem:
+        """Its values are changes in the working coefficients."""
+
+
+@dataclass(frozen=True, eq=False)
 class Solution:
     """A fitted model before its error bars. It can still ask for passes."""
 
@@ -155,6 +202,8 @@ class Solution:
     dropped: dict[str, int]
     gathered: Any
     revisit: Revisit
+    refit: Refit | None
+    """None if some coefficient is infinite."""
     notes: list[str] = field(default_factory=list)
 
 

@@ -1,20 +1,32 @@
-"""From the `inference=` option to the procedure that it means."""
+"""From the `inference=` option of a fit to the procedure that it means."""
 
 from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.rows import Roles
+from steelyard.models.contract import RESAMPLING
+from steelyard.procedures.clusters.buckets import Bucketed
 from steelyard.procedures.clusters.inference import Clustered
 from steelyard.procedures.inference import Classical, Inference, Robust
+from steelyard.procedures.options import Options
+from steelyard.procedures.resampling.coefficients import Resampled
 from steelyard.procedures.thin import RobustWithThinTerms
 
 
-def choose_inference(name: str, roles: Roles, workspace: Workspace) -> Inference:
+def choose_inference(options: Options, roles: Roles, workspace: Workspace) -> Inference:
+    name = options.inference
     if name == "none":
         return Inference()
     if name == "classical":
-        if unmet := [role for role in ("cluster", "sampling_weights") if role in roles]:
-            raise SteelyardError(f"Classical errors cannot allow for {unmet[0]}=. Use inference='auto' or 'robust'.")
+        refuse_classical(roles)
         return Classical()
-    if "cluster" in roles:
-        return Clustered(workspace, jackknife=name == "auto")
-    return RobustWithThinTerms() if name == "auto" else Robust()
+    if name == "buckets":
+        return Bucketed(workspace, options.seed)
+    if name == "robust":
+        return Clustered(workspace, jackknife=False) if "cluster" in roles else Robust()
+    auto = Clustered(workspace, jackknife=True) if "cluster" in roles else RobustWithThinTerms()
+    return Resampled(auto, roles, options, workspace) if name in RESAMPLING else auto
+
+
+def refuse_classical(roles: Roles) -> None:
+    if unmet := [role for role in ("cluster", "sampling_weights", "strata") if role in roles]:
+        raise SteelyardError(f"Classical errors cannot allow for {unmet[0]}=. Use inference='auto' or 'robust'.")

@@ -19,6 +19,8 @@ from steelyard.summaries.gram import Gram
 class Inference:
     """No error bars. Subclasses override the steps that they need; see `Gatherer` for the first four."""
 
+    numbers_rows = False
+
     def survey(self, table: Table, roles: Roles) -> Plan[None]:
         yield from ()
 

@@ -25,6 +25,7 @@ class Uncertainty:
     cautious: tuple[Sandwich, ...] = ()
     withheld: Mapping[int, str] = field(default_factory=dict)
     clusters: int | None = None
+    """Or replicates: given where the covariance is made of few enough parts to be noisy in every direction."""
 
     def standard_errors(self, basis: sparse.csr_array) -> Floats:
         variances = self.covariance.variances(basis)

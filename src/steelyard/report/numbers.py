@@ -1,6 +1,7 @@
 """Numbers rounded to the digits that mean something."""
 
 import math
+from collections.abc import Sequence
 
 
 def significant(value: float | None, digits: int = 4) -> str:
@@ -23,6 +24,13 @@ def to_match(value: float | None, error: float | None) -> str:
     if decimals > 9 or size >= 1e12:
         return f"{value:.{min(max(math.floor(math.log10(size)) + decimals, 2), 14)}e}"
     return f"{value:,.{max(decimals, 0)}f}"
+
+
+def together(values: Sequence[float | None], error: float | None) -> list[str]:
+    """An estimate and its limits. If all are whole, as a quantile's often are, they need no decimals."""
+    if all(value is None or (value.is_integer() and abs(value) < 1e12) for value in values):
+        return ["" if value is None else f"{value + 0.0:,.0f}" for value in values]
+    return [to_match(value, error) for value in values]
 
 
 def p_value(value: float | None) -> str:

@@ -2,13 +2,15 @@
 
 import html
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import polars as pl
 
-from steelyard.contracts.errors import printable
+from steelyard.contracts.errors import listed, printable
 from steelyard.report import numbers
+
+ROWS_IN_REPR = 60
 
 
 @dataclass(frozen=True)
@@ -62,14 +64,24 @@ def _width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
 
 
-def estimate_rows(table: pl.DataFrame, label: str = "estimate") -> list[list[str]]:
-    """A result table as text, without any column that is empty throughout."""
-    rows = [["", label, "std error", "interval", "p", ""]]
-    for row in table.iter_rows(named=True):
+def row_lines(used: int, read: int, dropped: Mapping[str, int], options: Mapping[str, str]) -> list[str]:
+    """Which rows were used, and in which roles."""
+    causes = listed((f"{count:,} {cause}" for cause, count in dropped.items()), 5)
+    roles = "; ".join(f"{role.replace('_', ' ')}: {text}" for role, text in options.items())
+    return [f"{used:,} of {read:,} rows" + f"; {causes}" * bool(causes), *[roles] * bool(roles)]
+
+
+def estimate_rows(
+    table: pl.DataFrame, label: str = "estimate", extra: Mapping[str, Sequence[str]] | None = None
+) -> list[list[str]]:
+    """A result table as text, with any `extra` columns, and without any that is empty throughout."""
+    extra = extra or {}
+    rows = [["", label, "std error", "interval", "p", *extra, ""]]
+    for place, row in enumerate(table.iter_rows(named=True)):
         error = row["std_error"]
-        ends = [numbers.to_match(row[end], error) for end in ("lower", "upper")]
-        cells = [numbers.to_match(row["estimate"], error), numbers.to_match(error, error)]
-        interval = f"[{ends[0]}, {ends[1]}]" if any(ends) else ""
-        rows.append([row["term"], *cells, interval, numbers.p_value(row["p_value"]), "!" if row["note"] else ""])
-    used = [0, *(index for index in range(1, 6) if any(row[index] for row in rows[1:]))]
+        estimate, *ends = numbers.together([row["estimate"], row["lower"], row["upper"]], error)
+        interval = f"[{ends[0] or '?'}, {ends[1] or '?'}]" if any(ends) else ""
+        cells = [estimate, numbers.to_match(error, error), interval, numbers.p_value(row["p_value"])]
+        rows.append([row["term"], *cells, *(column[place] for column in extra.values()), "!" if row["note"] else ""])
+    used = [0, *(index for index in range(1, len(rows[0])) if any(row[index] for row in rows[1:]))]
     return [[row[index] for index in used] for row in rows]

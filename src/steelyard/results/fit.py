@@ -17,15 +17,15 @@ from steelyard.design.columns import Coefficients
 from steelyard.design.filtered import Filtered
 from steelyard.models.contract import Forecast, Predictor
 from steelyard.procedures.hypotheses import parse_hypothesis, wald
+from steelyard.procedures.options import check_confidence
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.report import numbers
-from steelyard.report.printout import Printout, estimate_rows
+from steelyard.report.printout import ROWS_IN_REPR, Printout, estimate_rows, row_lines
 from steelyard.results.predicting import Predictions
-from steelyard.results.tables import check_confidence, estimate_table, exponentiated
+from steelyard.results.tables import estimate_table, exponentiated
 from steelyard.results.test import Test
 from steelyard.sources.opening import as_source
 
-_ROWS_IN_REPR = 60
 _SHOWN = {"r_squared": "R-squared", "deviance": "deviance", "aic": "AIC", "bic": "BIC"}
 _Path = str | os.PathLike[str]
 
@@ -225,13 +225,7 @@ class Fit:
 
     def _printout(self, exp: bool = False) -> Printout:
         account = self._account
-        dropped = listed((f"{count:,} {cause}" for cause, count in account.dropped.items()), 5)
-        heading = [
-            account.title,
-            f"{account.rows_used:,} of {account.rows_read:,} rows" + f"; {dropped}" * bool(dropped),
-        ]
-        if account.options:
-            heading.append("; ".join(f"{role.replace('_', ' ')}: {text}" for role, text in account.options.items()))
+        heading = [account.title, *row_lines(account.rows_used, account.rows_read, account.dropped, account.options)]
         heading.append(
             f"{account.confidence * 100:g}% intervals from {self.inference}" if self._uncertainty else "No error bars"
         )
@@ -245,7 +239,7 @@ class Fit:
         return Printout(heading, rows, footing, self._cautions())
 
     def __repr__(self) -> str:
-        return self._printout().shortened(_ROWS_IN_REPR).text()
+        return self._printout().shortened(ROWS_IN_REPR).text()
 
     def _repr_html_(self) -> str:
-        return self._printout().shortened(_ROWS_IN_REPR).html()
+        return self._printout().shortened(ROWS_IN_REPR).html()

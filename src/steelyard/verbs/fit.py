@@ -8,15 +8,16 @@ from steelyard.contracts.errors import SteelyardError, listed, quoted, require_c
 from steelyard.contracts.plan import Plan
 from steelyard.contracts.source import Table
 from steelyard.contracts.workspace import Workspace
+from steelyard.design.dropping import with_filtered
 from steelyard.design.rows import WEIGHT_ROLES, Roles, parse_roles
 from steelyard.engine.driver import driving
 from steelyard.models.contract import Model, Recipe, Solution
 from steelyard.models.glm.model import GLM
 from steelyard.procedures.choosing import choose_inference
 from steelyard.procedures.inference import Inference
+from steelyard.procedures.options import Options
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
-from steelyard.results.tables import check_confidence
 from steelyard.verbs.scan import scan
 
 
@@ -31,6 +32,11 @@ def fit(
     frequency_weights: str | None = None,
     precision_weights: str | None = None,
     sampling_weights: str | None = None,
+    seed: int = 0,
+    gamma: float | None = None,
+    subsets: int | None = None,
+    replicates: int | None = None,
+    draws: str | None = None,
     memory_limit: str | int | None = None,
     **glm_options: Any,
 ) -> Fit:
@@ -42,11 +48,14 @@ def fit(
         data: Anything that `sy.scan` takes or returns.
         where: Use only the rows that meet this condition.
         inference: "auto" (robust, and widened where few rows or clusters decide a term), "robust"
-            (HC1, or CR1 with clusters), "classical" or "none".
+            (HC1, or CR1 with clusters), "classical", "buckets", "blb", "bootstrap", "subsampling",
+            "m-out-of-n" or "none".
         cluster: A column whose equal values mark rows that are not independent.
         frequency_weights: How many identical rows each row stands for.
         precision_weights: The inverse of each row's relative variance.
         sampling_weights: The inverse of each row's chance of being sampled.
+        seed: For the inferences that are random.
+        gamma, subsets, replicates, draws: For resampling, as in `sy.estimate`.
         memory_limit: Such as "2GB". The default is 1 GB.
 
     >>> import steelyard as sy
@@ -59,15 +68,19 @@ def fit(
         zip(("cluster", *WEIGHT_ROLES), (cluster, frequency_weights, precision_weights, sampling_weights), strict=True)
     )
     _check_capabilities(model, inference, [role for role, text in given.items() if text is not None])
-    confidence = check_confidence(confidence)
+    if inference == "buckets" and replicates is not None:
+        raise SteelyardError("A fit's buckets are left out in turn, not resampled, so it takes no replicates=.")
+    options = Options.checked(
+        inference, confidence, seed, gamma=gamma, subsets=subsets, replicates=replicates, draws=draws
+    )
     source = scan(data, where=where)
     roles = parse_roles(given, source)
     recipe = model.recipe(source, roles)
     with driving(memory_limit) as driver:
-        procedure = choose_inference(inference, roles, driver.workspace)
+        procedure = choose_inference(options, roles, driver.workspace)
         table = source.open(recipe.columns or source.columns[:1], driver.workspace, recipe.intent)
         solution, uncertainty = driver.run(_plan(recipe, table, procedure, driver.workspace))
-    account = _account(solution, recipe.roles, sum(table.part_rows), confidence)
+    account = _account(solution, recipe.roles, sum(table.part_rows), options.confidence)
     return Fit(
         account,
         solution.predictor,
@@ -118,14 +131,13 @@ def _plan(
 
 
 def _account(solution: Solution, roles: Roles, rows_read: int, confidence: float) -> Account:
-    filtered = rows_read - solution.rows_used - sum(solution.dropped.values())
     statistics = solution.statistics.items()
     return Account(
         title=solution.title,
         options={role: expression.text for role, expression in roles.items() if role != "cluster"},
         rows_read=rows_read,
         rows_used=solution.rows_used,
-        dropped=({"do not meet the where condition": filtered} if filtered else {}) | solution.dropped,
+        dropped=with_filtered(solution.dropped, rows_read, solution.rows_used),
         statistics={name: float(v) if v is not None and math.isfinite(v) else None for name, v in statistics},
         notes=solution.notes,
         confidence=confidence,

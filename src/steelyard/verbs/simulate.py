@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from numbers import Real
 
-from steelyard.contracts.errors import SteelyardError, require_choice
+from steelyard.contracts.errors import SteelyardError, require_choice, require_whole
 from steelyard.sources.simulated import OUTCOMES, Simulation
 from steelyard.verbs.scan import Data
 
@@ -48,17 +48,11 @@ def simulate(
     counts = factors if isinstance(factors, Sequence) else [factors]
     simulation = Simulation(
         kind,
-        _whole("rows", rows, 1, 10**15),
-        _whole("columns", columns, 0, 100_000),
-        tuple(_whole("Each number in factors", count, 1, 10**7) for count in counts),
+        require_whole("rows", rows, 1, 10**15),
+        require_whole("columns", columns, 0, 100_000),
+        tuple(require_whole("Each number in factors", count, 1, 10**7) for count in counts),
         float(correlation),
-        None if clusters is None else _whole("clusters", clusters, 1, 10**15),
-        _whole("seed", seed, 0, 2**64),
+        None if clusters is None else require_whole("clusters", clusters, 1, 10**15),
+        require_whole("seed", seed, 0, 2**64),
     )
     return SimulatedData(simulation)
-
-
-def _whole(name: str, value: object, least: int, most: int) -> int:
-    if not isinstance(value, Real) or not least <= float(value) <= most or value % 1:
-        raise SteelyardError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}.")
-    return int(value)  # type: ignore[call-overload]

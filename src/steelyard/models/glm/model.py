@@ -16,12 +16,13 @@ from steelyard.design.basis import touched_by
 from steelyard.design.formula import Formula, parse_formula
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import WEIGHT_ROLES, Roles, columns_of, parse_roles
-from steelyard.models.contract import Capabilities, Curvature, Gatherer, Scores, Solution
+from steelyard.models.contract import INFERENCES, Capabilities, Curvature, Gatherer, Scores, Solution
 from steelyard.models.glm.evaluation import State, scores_of
 from steelyard.models.glm.families import FAMILIES, Binomial, Family, NegativeBinomial, Tweedie
 from steelyard.models.glm.null import null_intercept
 from steelyard.models.glm.predictor import PREDICTION_ROLES, GLMPredictor
 from steelyard.models.glm.preparation import prepare
+from steelyard.models.glm.refit import Refit
 from steelyard.models.glm.search import Search
 from steelyard.models.glm.statistics import dispersions, fit_statistics
 from steelyard.models.glm.steps import MOST_THETA, Iterate
@@ -62,9 +63,7 @@ class GLM:
     power: float | None = None
     theta: float | None = None
 
-    capabilities: ClassVar[Capabilities] = Capabilities(
-        inference=("auto", "classical", "robust", "none"), weights=WEIGHT_ROLES, clusters=True
-    )
+    capabilities: ClassVar[Capabilities] = Capabilities(inference=INFERENCES, weights=WEIGHT_ROLES, clusters=True)
 
     def __post_init__(self) -> None:
         if not isinstance(self.formula, str):
@@ -177,6 +176,7 @@ class _Recipe:
             dropped=dict(census.dropped),
             gathered=final.evaluation.rider,
             revisit=revisit,
+            refit=None if state.boundary else Refit(encoder, state, search.active),
             notes=self._notes(search, state.family),
         )
 

@@ -65,7 +65,7 @@ def prepare(
     workspace.charge(0 if sampled is None else int(sampled.estimated_size()))
     # The sample is small and is read in place; keeping its blocks would push out those of the table.
     sample = None if sampled is None else replace(encoder, table=frame_table(sampled), kept=False)
-    return Prepared(encoder, sample, glimpse)
+    return Prepared(replace(encoder, numbered=gatherer.numbers_rows and "cluster" not in roles), sample, glimpse)
 
 
 def _outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> Plan[Variable]:

@@ -6,10 +6,11 @@ import numpy as np
 from scipy import sparse
 
 from steelyard.contracts.arrays import Flags, Floats
-from steelyard.contracts.errors import SteelyardError, counted, listed, quoted
+from steelyard.contracts.errors import SteelyardError, counted, quoted
 from steelyard.contracts.plan import Plan, summarise, summarise_as
 from steelyard.design.basis import user_basis
 from steelyard.design.columns import Coefficients
+from steelyard.design.dropping import no_usable_rows
 from steelyard.design.rows import Encoder
 from steelyard.design.weights import weighted
 from steelyard.models.contract import Curvature, Gatherer
@@ -253,12 +254,6 @@ class Search:
             return iterate_at(evaluation, factors, self._reach)
         self._recession_tolerance = point.evaluation.recession.harm / 100
         return point
-
-
-def no_usable_rows(dropped: dict[str, int], stored: int) -> SteelyardError:
-    causes = listed(f"{count:,} {cause}" for cause, count in dropped.items())
-    otherwise = f"none of the {stored:,} meets the where condition" if stored else "the data is empty"
-    return SteelyardError(f"No usable rows: {causes or otherwise}.")
 
 
 def too_many_coefficients(count: int, rows: float, widths: dict[str, int]) -> SteelyardError:

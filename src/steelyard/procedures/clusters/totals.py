@@ -90,9 +90,8 @@ class ClusterSums:
     def update(self, scores: Scores) -> None:
         assert scores.clusters is not None
         if self._growing:
-            known = len(self._index)
-            self._index = KeyIndex(np.concatenate([self._index.keys, scores.clusters]))
-            numbers, self._seen = self._index.numbers[known:], np.pad(self._seen, (0, len(self._index) - known))
+            numbers = self._index.add(scores.clusters)
+            self._seen = np.pad(self._seen, (0, len(self._index) - len(self._seen)))
         else:
             numbers = self._index.find(scores.clusters)
         # A cluster of nothing but separated rows tells nothing, and is not counted.

@@ -1,0 +1,138 @@
+"""Loops over rows that are grouped, sorted, or about to be."""
+
+import numpy as np
+
+from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
+from steelyard.kernels.compiling import kernel
+from steelyard.kernels.hashing import uniform
+
+
+def starts_of(codes: Codes | Indices, count: int) -> Indices:
+    """Where each code would begin in sorted order, and last the total."""
+    starts = np.zeros(count + 1, np.int64)
+    np.cumsum(np.bincount(codes, minlength=count), out=starts[1:])
+    return starts
+
+
+@kernel
+def _regroup(order: Indices, codes: Codes, places: Indices, out: Indices) -> None:
+    for row in order:
+        out[places[codes[row]]] = row
+        places[codes[row]] += 1
+
+
+def order_by(codes: Codes, count: int, values: Floats | None = None) -> tuple[Indices, Indices]:
+    """The rows sorted by code, and then by value or else as they were; and where each code begins."""
+    order = np.arange(len(codes)) if values is None else np.argsort(values)
+    if count == 1:
+        return order, np.array([0, len(codes)])
+    starts, out = starts_of(codes, count), np.empty_like(order)
+    _regroup(order, codes, starts.copy(), out)
+    return out, starts
+
+
+@kernel
+def place_by_shard(lines: Floats, shards: Codes, starts: Indices, out: Floats) -> None:
+    """Shard after shard, each as a (lines, rows) array."""
+    places = np.empty(len(starts) - 1, np.int64)
+    for line in range(len(lines)):
+        for shard in range(len(places)):
+            places[shard] = len(lines) * starts[shard] + line * (starts[shard + 1] - starts[shard])
+        for i in range(len(shards)):
+            out[places[shards[i]]] = lines[line, i]
+            places[shards[i]] += 1
+
+
+@kernel
+def locate(groups: Codes, values: Floats, starts: Indices, cuts: Floats, out: Codes) -> None:
+    """Each group's sorted cuts divide it into spans: below the first, equal to it, between it and the next, ...
+
+    Spans are numbered through all the groups. `cuts` ends with one spare entry.
+    """
+    for i in range(len(values)):
+        group, value = groups[i], values[i]
+        place, stop = starts[group], starts[group + 1]
+        left = stop - place
+        # Without branches, which would be mispredicted half the time.
+        while left > 1:
+            half = left >> 1
+            place += half * (cuts[place + half - 1] < value)
+            left -= half
+        place += left * (cuts[place] < value)
+        out[i] = 2 * place + group + ((place < stop) & (cuts[place] == value))
+
+
+@kernel
+def sift(spans: Codes, values: Floats, rates: Floats, key: np.uint64, sizes: Floats, examples: Floats) -> Indices:
+    """Count the rows of each span, remember one value of it, and choose its rows at its rate."""
+    chosen, count = np.empty(len(spans), np.int64), 0
+    for i in range(len(spans)):
+        span = spans[i]
+        sizes[span] += 1
+        examples[span] = values[i]
+        if rates[span] > 0 and uniform(key, np.uint64(i)) < rates[span]:
+            chosen[count] = i
+            count += 1
+    return chosen[:count]
+
+
+@kernel
+def search_weights(starts: Indices, weights: Floats, runs: Indices, ranks: Floats) -> tuple[Indices, Floats]:
+    """In each of the `runs`, the first entry whose running weight passes the rank, and the rank within that entry.
+
+    A rank beyond the run's weight finds the last entry that has any.
+    """
+    through = np.empty(len(weights))
+    for run in range(len(starts) - 1):
+        total = 0.0
+        for i in range(starts[run], starts[run + 1]):
+            total += weights[i]
+            through[i] = total
+    found, within = np.empty(len(runs), np.int64), np.empty(len(runs))
+    for k in range(len(runs)):
+        low, high = starts[runs[k]], starts[runs[k] + 1] - 1
+        whole = through[high]
+        while low < high:
+            middle = (low + high) >> 1
+            if through[middle] > ranks[k] or through[middle] == whole:
+                high = middle
+            else:
+                low = middle + 1
+        found[k], within[k] = low, ranks[k] - (through[low] - weights[low])
+    return found, within
+
+
+@kernel
+def sweep_scores(
+    groups: Codes, scores: Floats, events: Flags, weights: Floats, precision: bool, state: Floats, out: Floats
+) -> None:
+    """Walk up rows sorted by group and score, giving each row what it adds to the AUC or the average precision.
+
+    `state` carries on from earlier rows. For each group it holds the total weight of events and of other rows,
+    the same below the present score, and three running sums, of which the first becomes the statistic itself.
+    """
+    start = 0
+    while start < len(scores):
+        stop, yes, no = start, 0.0, 0.0
+        while stop < len(scores) and scores[stop] == scores[start] and groups[stop] == groups[start]:
+            yes += weights[stop] * events[stop]
+            no += weights[stop] * (1 - events[stop])
+            stop += 1
+        own = state[groups[start]]
+        if precision:
+            hits, misses = max(own[0] - own[2], yes), max(own[1] - own[3], no)
+            share = 0.0
+            if yes > 0:
+                share = hits / (hits + misses)
+                own[5] += yes * (1 - share) / (hits + misses)
+                own[6] += yes * share / (hits + misses)
+            for_event, for_other = share + own[5], -own[6]
+        else:
+            share = (own[3] + no / 2) / own[1]
+            for_event, for_other = share, 1 - (own[2] + yes / 2) / own[0]
+        own[2] += yes
+        own[3] += no
+        own[4] += yes * share
+        for i in range(start, stop):
+            out[i] = for_event if events[i] else for_other
+        start = stop

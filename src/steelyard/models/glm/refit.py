@@ -1,0 +1,183 @@
+"""A GLM on rows in memory, refitted under many sets of weights at once.
+
+Everything is a change from given coefficients, whose linear predictor is computed once in full precision. Changes
+are small, so the products that find them can use 32-bit numbers, at twice the speed and half the memory.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+from numpy.typing import NDArray
+from scipy import sparse
+
+from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
+from steelyard.contracts.source import Table
+from steelyard.design.rows import Encoder, Rows
+from steelyard.design.weights import weighted
+from steelyard.kernels.matrix import Dense, Layout, Matrix
+from steelyard.models.contract import Solved, Units
+from steelyard.models.glm.evaluation import State
+from steelyard.models.glm.families import Family
+from steelyard.solvers.factorisation import Factorisation
+from steelyard.solvers.together import minimise_together
+from steelyard.summaries.gram import Gram
+
+_PANEL_ROWS = 2000
+_WIDE = 200
+_SUBSET_TOLERANCE, _REPLICATE_TOLERANCE = 1e-7, 1e-3
+
+
+@dataclass(frozen=True, eq=False)
+class Refit:
+    encoder: Encoder
+    state: State
+    active: Flags
+
+    @property
+    def table(self) -> Table:
+        return self.encoder.table
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return self.encoder.view.columns
+
+    def problem(self, frames: Iterable[pl.DataFrame]) -> "GLMProblem":
+        """Its terms are changes in the working coefficients."""
+        panels, clusters, copies = [], [], []
+        for rows in map(self.encoder.prepare, frames):
+            panels.append(_Panel.of(rows, self.state))
+            clusters += [] if rows.clusters is None else [rows.clusters]
+            copies += [] if rows.weights.frequency is None or clusters else [rows.weights.frequency]
+        keys, counts = np.concatenate(clusters) if clusters else None, np.concatenate(copies) if copies else None
+        units = Units(sum(map(len, panels)), keys, counts)
+        return GLMProblem(panels, self.state.family, self.active, units)
+
+
+@dataclass(frozen=True, eq=False)
+class _Panel:
+    layout: Layout
+    dense: NDArray[np.float32]
+    """One row of X to a line."""
+    codes: Codes
+    values: Floats
+    y: Floats
+    eta: Floats
+    weights: Floats
+
+    @classmethod
+    def of(cls, rows: Rows, state: State) -> "_Panel":
+        x, own = rows.x, rows.weights.each if rows.clusters is None else rows.weights.all
+        dense = np.ascontiguousarray(x.dense.array().astype(np.float32).T)
+        return cls(
+            x.layout, dense, x.codes, x.values, rows.y.copy(), state.predictor(rows), weighted(np.ones(len(x)), own)
+        )
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, rows: Indices | slice) -> "_Panel":
+        codes, values = np.ascontiguousarray(self.codes[:, rows]), np.ascontiguousarray(self.values[:, rows])
+        return _Panel(self.layout, self.dense[rows], codes, values, self.y[rows], self.eta[rows], self.weights[rows])
+
+    @cached_property
+    def _slots(self) -> sparse.csr_array:
+        entries = self.values if len(self.values) else np.ones(self.codes.shape)
+        starts = len(self.codes) * np.arange(len(self) + 1)
+        return sparse.csr_array((entries.T.ravel(), self.codes.T.ravel(), starts), (len(self), self.layout.width))
+
+    def predictors(self, changes: Floats) -> Floats:
+        """One line for each line of changes."""
+        eta = self.eta + changes[:, : self.layout.dense].astype(np.float32) @ self.dense.T
+        return eta + (self._slots @ changes.T).T if len(self.codes) else eta
+
+    def add_products(self, lines: Floats, out: Floats) -> None:
+        """out += lines @ X."""
+        out[:, : self.layout.dense] += lines.astype(np.float32) @ self.dense
+        if len(self.codes):
+            out += (self._slots.T @ lines.T).T
+
+    def matrix(self) -> Matrix:
+        return Matrix(self.layout, Dense(self.dense.T.astype(float)), self.codes, self.values)
+
+
+@dataclass(frozen=True, eq=False)
+class GLMProblem:
+    panels: list[_Panel]
+    family: Family
+    active: Flags
+    units: Units
+
+    def at(self, rows: Indices | None, weights: Floats) -> Solved:
+        """`rows` may come in any order, and more than once."""
+        order = slice(None) if rows is None else np.argsort(rows, kind="stable")
+        panels = self._panels(None if rows is None else rows[order])
+        factors, width = self._factorise(panels, weights[order]), len(self.active)
+        if factors.rank < self.active.sum():
+            return Solved(np.full(width, np.nan), lambda lines: np.full((len(lines), width), np.nan))
+
+        def solve(lines: Floats) -> Floats:
+            return factors.solve(lines.T).T
+
+        own = weights[None, order]
+        change = minimise_together(lambda at: self._evaluate(panels, own, at), solve, (1, width), _SUBSET_TOLERANCE)
+        moved = [replace(panel, eta=panel.predictors(change)[0]) for panel in panels]
+        # What is left of the gradient would otherwise shift every replicate alike.
+        residue = self._evaluate(moved, own, np.zeros((1, width)))[1][0]
+
+        def again(lines: Floats) -> Floats:
+            drawn = lines[:, order]
+
+            def evaluate(at: Floats) -> tuple[Floats, Floats]:
+                values, downhill = self._evaluate(moved, drawn, at)
+                return values + at @ residue, downhill - residue
+
+            return change + minimise_together(evaluate, solve, (len(lines), width), _REPLICATE_TOLERANCE)
+
+        return Solved(change[0], again)
+
+    def _panels(self, rows: Indices | None) -> list[_Panel]:
+        """Of sorted rows, in pieces whose replicates fit in the cache."""
+        taken, start = [], 0
+        for panel in self.panels:
+            own = None if rows is None else rows[slice(*np.searchsorted(rows, [start, start + len(panel)]))] - start
+            start += len(panel)
+            panel = panel if own is None else panel.take(own)
+            taken += [panel.take(slice(at, at + _PANEL_ROWS)) for at in range(0, len(panel), _PANEL_ROWS)]
+        return taken
+
+    def _factorise(self, panels: list[_Panel], weights: Floats) -> Factorisation:
+        """This only guides the steps, so a wide one may be rough."""
+        layout = self.panels[0].layout
+        gram, rough = Gram(layout), layout.dense > _WIDE and not layout.slots
+        for panel, own in _paired(panels, weights):
+            information = self.family.terms(panel.y, panel.eta).information * panel.weights * own
+            if rough:
+                scaled = panel.dense * np.sqrt(information, dtype=np.float32)[:, None]
+                gram.lower += scaled.T @ scaled
+            else:
+                gram.update((panel.matrix(), information))
+        if rough:
+            gram.diagonal = gram.lower.diagonal().copy()
+        return Factorisation(gram, self.active)
+
+    def _evaluate(self, panels: list[_Panel], lines: Floats, changes: Floats) -> tuple[Floats, Floats]:
+        """Half the deviance under each line of weights, and its downhill gradient."""
+        values, downhill, still = np.zeros(len(lines)), np.zeros(changes.shape), not changes.any()
+        for panel, own in _paired(panels, lines):
+            terms, weights = (
+                self.family.terms(panel.y, panel.eta if still else panel.predictors(changes)),
+                own * panel.weights,
+            )
+            values += np.vecdot(weights, terms.deviance) / 2
+            panel.add_products(weights * terms.score, downhill)
+        return values, downhill
+
+
+def _paired(panels: list[_Panel], weights: Floats) -> Iterator[tuple[_Panel, Floats]]:
+    start = 0
+    for panel in panels:
+        yield panel, weights[..., start : start + len(panel)]
+        start += len(panel)

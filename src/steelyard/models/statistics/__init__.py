@@ -1,0 +1,1 @@
+"""Named statistics, and functions that users bring."""

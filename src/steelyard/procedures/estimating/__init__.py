@@ -1,0 +1,1 @@
+"""Error bars for named statistics, from the passes that find them."""

@@ -1,0 +1,102 @@
+"""Figures. They need no display, and users' text in them is never read as mathematics."""
+
+import io
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure as BaseFigure
+
+from steelyard.contracts.arrays import Floats
+from steelyard.contracts.errors import SteelyardError, printable
+from steelyard.contracts.output import atomic_write, check_destination
+
+MOST_PANELS = 12
+MOST_LINES = 60
+_FORMATS = ("png", "svg", "pdf")
+_INK, _ACCENT = "#1f4e79", "#c0504d"
+_LONGEST_LABEL = 45
+
+
+class Figure(BaseFigure):
+    """Shows itself in a notebook without pyplot."""
+
+    def _repr_png_(self) -> bytes:
+        image = io.BytesIO()
+        self.savefig(image, format="png")
+        return image.getvalue()
+
+
+def check_image(path: str | os.PathLike[str], inputs: Iterable[Path]) -> str:
+    check_destination(path, inputs)
+    if (kind := Path(path).suffix.lower()[1:]) not in _FORMATS:
+        raise SteelyardError(f"Cannot tell the format of {path} from its name. A plot ends in .png, .svg or .pdf.")
+    return kind
+
+
+def save(figure: Figure, path: str | os.PathLike[str], inputs: Sequence[Path]) -> None:
+    kind = check_image(path, inputs)
+    with atomic_write(path, inputs) as file:
+        figure.savefig(file, format=kind, dpi=150)
+
+
+def _plain(text: str, most: int = _LONGEST_LABEL) -> str:
+    text = printable(text)
+    return (text if len(text) <= most else text[: most - 3] + "...").replace("$", r"\$")
+
+
+def _panels(title: str, names: Sequence[str], height: float, share_rows: bool = False) -> tuple[Figure, list[Any]]:
+    shown = names[:MOST_PANELS]
+    columns = min(len(shown), 3)
+    rows = -(-len(shown) // columns)
+    figure = Figure(figsize=(max(4.2 * columns, 7), rows * height + 0.5), layout="constrained")
+    axes = list(figure.subplots(rows, columns, squeeze=False, sharey=share_rows).ravel())
+    for spare in axes[len(shown) :]:
+        spare.remove()
+    for panel, name in zip(axes, shown, strict=False):
+        panel.set_title(_plain(name), fontsize=10)
+        panel.spines[["top", "right"]].set_visible(False)
+    more = f" (the first {MOST_PANELS} of {len(names):,} terms)" * (len(names) > MOST_PANELS)
+    figure.suptitle(_plain(title, 110) + more, fontsize=10)
+    return figure, axes[: len(shown)]
+
+
+def intervals(title: str, labels: Sequence[str], panels: Mapping[str, Floats]) -> Figure:
+    """Each panel has lines of estimates, lower and upper limits, with one column a label. A side without a limit
+    has no line, and an estimate without both is hollow."""
+    figure, axes = _panels(title, list(panels), 1.0 + 0.22 * len(labels), share_rows=True)
+    places = np.arange(len(labels))
+    for panel, (estimates, lower, upper) in zip(axes, panels.values(), strict=False):
+        bounded = np.isfinite(lower + upper)
+        panel.hlines(places, np.fmin(lower, estimates), np.fmax(upper, estimates), _INK)
+        panel.plot(estimates[bounded], places[bounded], "o", color=_INK, markersize=4)
+        panel.plot(estimates[~bounded], places[~bounded], "o", color=_ACCENT, markersize=5, fillstyle="none")
+        panel.set_yticks(places, [_plain(label) for label in labels])
+        panel.set_ylim(len(labels) - 0.5, -0.5)
+        panel.grid(axis="x", alpha=0.25)
+    return figure
+
+
+def replicates(title: str, panels: Mapping[str, tuple[Floats, Floats]]) -> Figure:
+    """Each panel has replicates, and the estimate with its two limits."""
+    figure, axes = _panels(title, list(panels), 2.8)
+    for panel, (values, marks) in zip(axes, panels.values(), strict=False):
+        values = values[np.isfinite(values)]
+        if len(values) and np.ptp(values) > 1e-12 * np.abs(values).max():
+            panel.hist(values, bins=40, color=_INK, alpha=0.7)
+        for mark, style in zip(marks, ("-", "--", "--"), strict=True):
+            panel.axvline(mark, color=_ACCENT, linestyle=style)
+        panel.locator_params(axis="x", nbins=5)
+        panel.set_ylabel("replicates")
+    return figure
+
+
+def convergence(title: str, seconds: Floats, panels: Mapping[str, Floats]) -> Figure:
+    figure, axes = _panels(title, list(panels), 2.8)
+    for panel, errors in zip(axes, panels.values(), strict=False):
+        panel.axhspan(0.95 * errors[-1], 1.05 * errors[-1], color=_INK, alpha=0.12, linewidth=0)
+        panel.plot(seconds, errors, "o-", color=_INK, markersize=3)
+        panel.set(xlabel="seconds", ylabel="standard error", xlim=(0, None))
+    return figure

@@ -1,0 +1,164 @@
+"""Rows sorted into shards, each small enough to work on in memory. Within a shard they keep their order."""
+
+import io
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Generic, Self, TypeVar
+
+import numpy as np
+import polars as pl
+
+from steelyard.contracts.arrays import Codes, Floats, Indices
+from steelyard.contracts.workspace import Workspace
+from steelyard.kernels.ordering import order_by, place_by_shard, starts_of
+
+T = TypeVar("T")
+
+MOST_SHARDS = 4096
+# Each run is read once for every shard, so runs must be few.
+_RUN_BYTES = 12 * 10**6
+_RUN_BYTES_A_COLUMN = 40_000
+
+
+class Store:
+    """Keeps arrays in memory while the workspace allows, and in scratch files after that."""
+
+    def __init__(self, workspace: Workspace) -> None:
+        self._workspace = workspace
+        self._reserved: list[int] = []
+        self._files: list[Path] = []
+
+    def keep(self, array: np.ndarray) -> np.ndarray | Path:
+        if self._workspace.reserve(array.nbytes):
+            self._reserved.append(array.nbytes)
+            return array
+        with self._workspace.scratch_file() as path:
+            path.write_bytes(array.data)
+        self._files.append(path)
+        return path
+
+    def discard(self) -> None:
+        self._workspace.release(sum(self._reserved))
+        for path in self._files:
+            path.unlink()
+        self._reserved, self._files = [], []
+
+
+@dataclass(frozen=True, eq=False)
+class _Run:
+    content: np.ndarray | Path
+    starts: Indices
+    """Of each shard, in bytes."""
+    fields: int
+
+    def shard(self, number: int) -> np.ndarray:
+        start, stop = self.starts[number : number + 2]
+        if isinstance(self.content, Path):
+            return np.fromfile(self.content, np.uint8, stop - start, offset=start)
+        return self.content[start:stop]
+
+
+class _Partition(ABC, Generic[T]):
+    """A summary of blocks of (rows, the shard of each)."""
+
+    def __init__(self, shards: int, store: Store) -> None:
+        self.shards, self._store = shards, store
+        self._runs: list[_Run] = []
+        self._waiting: list[tuple[T, Codes]] = []
+        self._waiting_runs = 0.0
+
+    def update(self, block: tuple[T, Codes]) -> None:
+        if len(block[1]):
+            self._waiting.append(block)
+            self._waiting_runs += self._share_of_run(block[0])
+        if self._waiting_runs >= 1:
+            self.flush()
+
+    def merge(self, other: Self) -> None:
+        if other._runs:
+            self.flush()
+            self._runs += other._runs
+        for block in other._waiting:
+            self.update(block)
+
+    def flush(self) -> Self:
+        """Must be called before reading."""
+        if self._waiting:
+            blocks, shards = zip(*self._waiting, strict=True)
+            self._waiting, self._waiting_runs = [], 0.0
+            run = self._pack(self._join(list(blocks)), np.concatenate(shards))
+            assert isinstance(run.content, np.ndarray)
+            self._runs.append(replace(run, content=self._store.keep(run.content)))
+        return self
+
+    def read(self, shard: int) -> Iterator[T]:
+        """A shard's rows, in blocks of bounded size however large it is."""
+        waiting: list[T] = []
+        held = 0.0
+        for run in self._runs:
+            if run.starts[shard] < run.starts[shard + 1]:
+                waiting.append(self._unpack(run.shard(shard), run.fields))
+                held += self._share_of_run(waiting[-1])
+            if waiting and (held > 1 or run is self._runs[-1]):
+                yield self._join(waiting)
+                waiting, held = [], 0.0
+
+    def whole(self, shard: int) -> T | None:
+        blocks = list(self.read(shard))
+        return self._join(blocks) if blocks else None
+
+    @abstractmethod
+    def _share_of_run(self, rows: T) -> float: ...
+
+    @abstractmethod
+    def _join(self, blocks: list[T]) -> T: ...
+
+    @abstractmethod
+    def _pack(self, rows: T, shards: Codes) -> _Run: ...
+
+    @abstractmethod
+    def _unpack(self, content: np.ndarray, fields: int) -> T: ...
+
+
+class LinePartition(_Partition[Floats]):
+    """Of numbers, as (fields, rows) arrays."""
+
+    def _share_of_run(self, rows: Floats) -> float:
+        return rows.nbytes / _RUN_BYTES
+
+    def _join(self, blocks: list[Floats]) -> Floats:
+        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
+
+    def _pack(self, rows: Floats, shards: Codes) -> _Run:
+        starts = starts_of(shards, self.shards)
+        flat = rows.ravel() if self.shards == 1 else np.empty(rows.size)
+        if self.shards > 1:
+            place_by_shard(np.ascontiguousarray(rows), shards, starts, flat)
+        return _Run(flat.view(np.uint8), 8 * len(rows) * starts, len(rows))
+
+    def _unpack(self, content: np.ndarray, fields: int) -> Floats:
+        return content.view(np.float64).reshape(fields, -1)
+
+
+class FramePartition(_Partition[pl.DataFrame]):
+    def _share_of_run(self, rows: pl.DataFrame) -> float:
+        return rows.estimated_size() / max(_RUN_BYTES, _RUN_BYTES_A_COLUMN * rows.width)
+
+    def _join(self, blocks: list[pl.DataFrame]) -> pl.DataFrame:
+        return pl.concat(blocks, rechunk=True)
+
+    def _pack(self, rows: pl.DataFrame, shards: Codes) -> _Run:
+        order, starts = order_by(shards, self.shards)
+        frame = rows if self.shards == 1 else rows[order]
+        content, ends = io.BytesIO(), [0]
+        for start, stop in pairwise(starts.tolist()):
+            if stop > start:
+                frame[start:stop].write_ipc_stream(content)
+            ends.append(content.tell())
+        return _Run(np.frombuffer(content.getvalue(), np.uint8), np.array(ends), rows.width)
+
+    def _unpack(self, content: np.ndarray, fields: int) -> pl.DataFrame:
+        return pl.read_ipc_stream(content.tobytes())
