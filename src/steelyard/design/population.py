@@ -11,7 +11,7 @@ from steelyard.contracts.errors import SteelyardError, listed, quoted
 from steelyard.contracts.plan import Plan, View, summarise
 from steelyard.contracts.source import Table
 from steelyard.design.structure import Marked, Marker, Structure
-from steelyard.kernels.keys import KeyIndex
+from steelyard.kernels.keys import KeyIndex, zero_codes
 from steelyard.summaries.distinct import Census
 
 MOST_GROUPS = 2_000_000
@@ -45,7 +45,7 @@ class Population:
 
     def group_of(self, marked: Marked) -> Codes:
         if self.groups is None or marked.group is None:
-            return np.zeros(marked.rows, np.uint32)
+            return zero_codes(marked.rows)
         return self.groups.find(marked.group)
 
     def stratum_of(self, marked: Marked) -> Codes | None:

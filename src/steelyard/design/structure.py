@@ -1,5 +1,6 @@
 """How rows relate to each other: their groups, strata, clusters, times and weights."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -70,7 +71,7 @@ def _as_key(value: Value) -> pl.Expr:
 
 def is_finite(values: Floats) -> Flags | None:
     """None if every value is."""
-    return None if np.isfinite(values.sum()) else np.isfinite(values)
+    return None if math.isfinite(values @ values) else np.isfinite(values)
 
 
 def all_of(masks: Sequence[Flags | None]) -> Flags | None:

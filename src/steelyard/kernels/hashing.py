@@ -58,14 +58,25 @@ def uniforms(key: np.uint64, units: Keys | int) -> Floats:
 
 
 @kernel
-def _buckets(key: np.uint64, units: Keys, count: np.uint64, out: Codes) -> None:
+def _mix_half(state: np.uint32) -> np.uint32:
+    state = np.uint32(np.uint32(state ^ np.uint32(state >> np.uint32(16))) * np.uint32(0x7FEB352D))
+    state = np.uint32(np.uint32(state ^ np.uint32(state >> np.uint32(15))) * np.uint32(0x846CA68B))
+    return np.uint32(state ^ np.uint32(state >> np.uint32(16)))
+
+
+@kernel
+def _buckets(key: np.uint64, halves: Codes, count: np.uint32, out: Codes) -> None:
+    """In 32-bit halves, by Wellons's mixer: processors multiply eight of those at once."""
+    low, high = np.uint32(key), np.uint32(key >> np.uint64(32))
     for i in range(len(out)):
-        out[i] = ((mix(key, units[i]) >> np.uint64(32)) * count) >> np.uint64(32)
+        out[i] = _mix_half(np.uint32(_mix_half(np.uint32(halves[2 * i] ^ low)) + np.uint32(halves[2 * i + 1] ^ high)))
+    for i in range(len(out)):
+        out[i] = (np.uint64(out[i]) * np.uint64(count)) >> np.uint64(32)
 
 
 def buckets_of(key: np.uint64, units: Keys, count: int) -> Codes:
     out = np.empty(len(units), np.uint32)
-    _buckets(key, read_only(units), np.uint64(count), out)
+    _buckets(key, read_only(units).view(np.uint32), np.uint32(count), out)
     return out
 
 

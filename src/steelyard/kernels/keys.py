@@ -15,6 +15,7 @@ GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _MIXER = np.uint64(0xBF58476D1CE4E5B9)
 INLINE_BYTES = 12
 _FIRST_KEYS = 2000
+_ZEROS = np.zeros(1 << 18, np.uint32)
 _Array = TypeVar("_Array", bound=np.ndarray)
 
 
@@ -50,6 +51,11 @@ def _hash_short_text(views: Keys, out: Keys) -> bool:
         head = (head ^ (head >> np.uint64(29))) * GOLDEN
         out[i] = head ^ (head >> np.uint64(32)) ^ views[2 * i + 1]
     return bool(longest > INLINE_BYTES)
+
+
+def zero_codes(rows: int) -> Codes:
+    """Shared, and so not to be altered."""
+    return _ZEROS[:rows] if rows <= len(_ZEROS) else np.zeros(rows, np.uint32)
 
 
 def read_only(array: _Array) -> _Array:

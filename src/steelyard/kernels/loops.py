@@ -160,6 +160,14 @@ def count_codes(codes: Codes, out: Floats) -> None:
 
 
 @kernel
+def count_and_add(codes: Codes, values: Floats, shift: float, counts: Floats, sums: Floats) -> None:
+    for i in range(len(codes)):
+        code, value = codes[i], shifted(values[i], shift)
+        counts[code] += 1
+        sums[code] += value
+
+
+@kernel
 def add_lookups(codes: Codes, values: Floats, vector: Floats, out: Floats) -> None:
     """The slots' share of X @ vector."""
     for k in range(len(codes)):

@@ -6,6 +6,8 @@ from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
 from steelyard.kernels.compiling import kernel
 from steelyard.kernels.hashing import uniform
 
+_TILE = 512
+
 
 def starts_of(codes: Codes | Indices, count: int) -> Indices:
     """Where each code would begin in sorted order, and last the total."""
@@ -49,17 +51,24 @@ def locate(groups: Codes, values: Floats, starts: Indices, cuts: Floats, out: Co
 
     Spans are numbered through all the groups. `cuts` ends with one spare entry.
     """
-    for i in range(len(values)):
-        group, value = groups[i], values[i]
-        place, stop = starts[group], starts[group + 1]
-        left = stop - place
-        # Without branches, which would be mispredicted half the time.
-        while left > 1:
-            half = left >> 1
-            place += half * (cuts[place + half - 1] < value)
-            left -= half
-        place += left * (cuts[place] < value)
-        out[i] = 2 * place + group + ((place < stop) & (cuts[place] == value))
+    one, most = np.uint64(1), np.uint64(1)
+    for group in range(len(starts) - 1):
+        while most + most <= np.uint64(starts[group + 1] - starts[group]):
+            most += most
+    places, stops = np.empty(_TILE, np.uint64), np.empty(_TILE, np.uint64)
+    for first in range(0, len(values), _TILE):
+        own, some, spans = groups[first : first + _TILE], values[first : first + _TILE], out[first : first + _TILE]
+        for i in range(len(some)):
+            places[i], stops[i] = starts[own[i]], starts[np.uint64(own[i]) + one]
+        # One step of many searches at a time, which compiles without branches to mispredict.
+        step = most
+        while step:
+            for i in range(len(some)):
+                probe = places[i] + step - one
+                places[i] += step * np.uint64((probe < stops[i]) & (cuts[min(probe, stops[i])] < some[i]))
+            step >>= one
+        for i in range(len(some)):
+            spans[i] = places[i] + places[i] + own[i] + np.uint64((places[i] < stops[i]) & (cuts[places[i]] == some[i]))
 
 
 @kernel
@@ -136,3 +145,29 @@ def sweep_scores(
         for i in range(start, stop):
             out[i] = for_event if events[i] else for_other
         start = stop
+
+
+@kernel
+def hill_spacings(values: Floats, copies: Floats, starts: Indices, counts: Indices, longest: float) -> Floats:
+    """For each sorted run, Hill's estimate of its lower and upper tails about its median: from so many of the
+    farthest values, and from a third as many. No one spacing counts for more than `longest`."""
+    found = np.zeros((len(counts), 2, 2))
+    for run in range(len(counts)):
+        first, last, count = starts[run], starts[run + 1] - 1, counts[run]
+        middle, left = first, -copies[first]
+        for at in range(first, last + 1):
+            left += copies[at] / 2
+        while left > 0:
+            middle += 1
+            left -= copies[middle]
+        for side in range(2):
+            at, step = (last, -1) if side else (first, 1)
+            rank = copies[at]
+            while rank <= count and values[at + step] != values[middle]:
+                ratio = (values[at] - values[middle]) / (values[at + step] - values[middle])
+                spacing = min(rank * np.log(ratio), longest)
+                found[run, side, 0] += spacing / count
+                found[run, side, 1] += spacing * (rank <= count // 3) / (count // 3)
+                at += step
+                rank += copies[at]
+    return found

@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Protocol
 
+import numpy as np
 import polars as pl
 
 from steelyard.contracts.source import POSITION, Condition, Schema
@@ -18,6 +19,9 @@ MOST_FRAME_ROWS = 60_000
 
 def frame_rows(columns: int) -> int:
     """Rows to handle at a time, so that a frame stays in the processor's cache."""
+    # With a column or two there is so little to do that starting on a frame is much of its cost.
+    if columns <= 2:
+        return 4 * MOST_FRAME_ROWS
     return max(6_000, min(MOST_FRAME_ROWS, _FRAME_BYTES // (8 * max(columns, 1))))
 
 
@@ -85,7 +89,7 @@ class PieceTable:
         for frame in _even_out(frames, frame_rows(len(stored))):
             stop = start + frame.height
             if POSITION in columns:
-                frame = frame.hstack([pl.int_range(start, stop, eager=True).alias(POSITION)])
+                frame = frame.hstack([pl.Series(POSITION, np.arange(start, stop))])
             start = stop
             for condition in self.conditions:
                 frame = frame.filter(condition(frame))

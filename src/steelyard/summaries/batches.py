@@ -10,6 +10,7 @@ import numpy as np
 from steelyard.contracts.arrays import Codes, Floats, Indices
 from steelyard.contracts.plan import Plan, Summary
 from steelyard.kernels import loops
+from steelyard.kernels.keys import read_only
 from steelyard.kernels.ordering import order_by
 
 S = TypeVar("S", bound=Summary[Any])
@@ -58,8 +59,8 @@ class Batches:
         summary.update(self.source)
         return summary
 
-    def tally(self, fields: Fields, count: int) -> Plan["Tally"]:
-        return self.summarise(partial(Tally, self, fields, count), "Adding up")
+    def tally(self, fields: Fields, count: int, centred: bool = False) -> Plan["Tally"]:
+        return self.summarise(partial(Tally, self, fields, count, centred), "Adding up")
 
     def order(self, column: int) -> tuple[Indices, Indices]:
         """Of held rows, by group and then value; and where each group begins."""
@@ -76,11 +77,16 @@ def add_up(codes: Codes, values: Floats, count: int) -> Floats:
 
 
 class Tally:
-    """For each cell, its weight and the weighted sums of `count` fields."""
+    """For each cell, its weight and the weighted sums of `count` fields.
 
-    def __init__(self, batches: Batches, fields: Fields, count: int) -> None:
+    If `centred`, the first field is summed less `shift`, a typical value of it, and so rounds less.
+    """
+
+    def __init__(self, batches: Batches, fields: Fields, count: int, centred: bool = False) -> None:
+        self.shift, self._shift_is_open = 0.0, centred
         self._cell_group, self._groups, self._fields = batches.cell_group, batches.groups, fields
-        self.sums = np.zeros((1 + count, len(batches.cell_group)))
+        # Lines that lay a power of two apart would compete for the same places in the cache.
+        self.sums = np.zeros((1 + count, len(batches.cell_group) + 8))[:, :-8]
         self._apart: Floats | None = None
         self._sizes: Floats | None = None
 
@@ -88,10 +94,13 @@ class Tally:
         self.add(batch, self._fields(batch))
 
     def add(self, batch: Batch, fields: Sequence[Floats]) -> None:
-        _add(batch.cell, batch.weight, fields, self.sums)
+        if self._shift_is_open and len(batch):
+            some = np.sort(fields[0][:: -(-len(batch) // 101)])
+            self.shift, self._shift_is_open = float(some[len(some) // 2]), False
+        _add(batch.cell, batch.weight, fields, self.sums, self.shift)
         if batch.cell_weight is not None:
             self._apart = np.zeros_like(self.sums) if self._apart is None else self._apart
-            _add(batch.cell, batch.cell_weight, fields, self._apart)
+            _add(batch.cell, batch.cell_weight, fields, self._apart, self.shift)
         if batch.weight is not None:
             self._sizes = np.zeros((2, self._groups)) if self._sizes is None else self._sizes
             _add(batch.group, None, [] if batch.counts is None else [batch.counts], self._sizes)
@@ -99,6 +108,11 @@ class Tally:
                 self._sizes[1] = self._sizes[0]
 
     def merge(self, other: Self) -> None:
+        if self._shift_is_open:
+            self.shift, self._shift_is_open = other.shift, other._shift_is_open
+        for sums in (other.sums, other._apart) if other.shift != self.shift else ():
+            if sums is not None:
+                sums[1] += (other.shift - self.shift) * sums[0]
         self.sums += other.sums
         for name in ("_apart", "_sizes"):
             mine, theirs = getattr(self, name), getattr(other, name)
@@ -135,15 +149,19 @@ class Tally:
         return self.totals[0] if self._sizes is None else self._sizes[1]
 
 
-def _add(codes: Codes, weights: Floats | None, fields: Sequence[Floats], out: Floats) -> None:
+def _add(codes: Codes, weights: Floats | None, fields: Sequence[Floats], out: Floats, shift: float = 0.0) -> None:
+    if weights is None and fields and out.shape[1] > 1:
+        loops.count_and_add(codes, read_only(fields[0]), shift, out[0], out[1])
+        for line, values in zip(out[2:], fields[1:], strict=True):
+            loops.add_by_code(codes, values, line)
+        return
+    fields = [fields[0] - shift, *fields[1:]] if shift else fields
     if out.shape[1] == 1:
         out[0] += len(codes) if weights is None else weights.sum()
         for line, values in zip(out[1:], fields, strict=False):
             line += values.sum() if weights is None else values @ weights
-        return
-    if weights is None:
+    elif weights is None:
         loops.count_codes(codes, out[0])
     else:
-        loops.add_by_code(codes, weights, out[0])
-    for line, values in zip(out[1:], fields, strict=False):
-        loops.add_by_code(codes, values if weights is None else values * weights, line)
+        for line, products in zip(out, [weights, *(values * weights for values in fields)], strict=False):
+            loops.add_by_code(codes, products, line)

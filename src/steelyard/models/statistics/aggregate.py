@@ -6,7 +6,7 @@ whatever the aggregate, and any arithmetic of aggregates gets its error bar in t
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -46,8 +46,6 @@ class Setting:
     """Whether nothing but the aggregate's own interval is wanted of it."""
     spread: Callable[[Found], tuple[Floats, Floats]] | None = None
     """Standard errors and degrees of freedom, by group."""
-    typical: Mapping[int, float] = field(default_factory=dict)
-    """A value near the middle of each column, where the rows are not in memory."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +62,6 @@ class Aggregate(ABC):
     is_total: ClassVar[bool] = False
     """Whether it grows with the number of rows."""
     one_pass: ClassVar[bool] = True
-    centred: ClassVar[bool] = False
-    """Whether it has a use for typical values."""
     has_own_limits: ClassVar[bool] = False
 
     @abstractmethod

@@ -9,7 +9,7 @@ import numpy as np
 
 from steelyard.contracts.arrays import Codes, Floats
 from steelyard.contracts.errors import SteelyardError, quoted
-from steelyard.contracts.plan import Plan
+from steelyard.contracts.plan import Plan, together
 from steelyard.models.statistics.aggregate import Aggregate, Found, Setting
 from steelyard.summaries.batches import Batch, Batches
 
@@ -115,40 +115,34 @@ class F1(_OfSums):
         return [sums[2]]
 
 
-def _rough_centres(batches: Batches, setting: Setting, column: int) -> Floats:
-    """Sums round less about a value near the data, and a constant then comes out exactly."""
-    held = batches.held
-    if held is None or not len(held):
-        return np.full(batches.groups, setting.typical.get(column, 0.0))
-    if batches.groups == 1:
-        return held.values[column][:1]
-    centres = np.zeros(batches.groups)
-    centres[held.group] = held.values[column]
-    return centres
+def _mean(batches: Batches, column: int) -> Plan[Found]:
+    """Summed about a value from the data, so that a constant comes out exactly."""
+    if (held := batches.held) is None or batches.groups == 1:
+        tally = yield from batches.tally(lambda batch: [batch.values[column]], 1, centred=True)
+        centres = np.full(batches.groups, tally.shift)
+    else:
+        centres = np.zeros(batches.groups)
+        centres[held.group] = held.values[column]
+        tally = yield from batches.tally(lambda batch: [less(batch.values[column], centres, batch)], 1)
+
+    def value(sums: Floats, group: Codes) -> Floats:
+        return centres[group] + sums[1] / sums[0]
+
+    def amounts() -> Floats:
+        return tally.left_out[1] + centres[batches.cell_group] * tally.left_out[0]
+
+    return Found(value(tally.totals, everywhere(batches)), tally, value, amounts=amounts)
 
 
 class Mean(Aggregate):
-    centred = True
-
     def find(self, batches: Batches, setting: Setting) -> Plan[Found]:
-        column = self.columns[0]
-        centres = _rough_centres(batches, setting, column)
-        tally = yield from batches.tally(lambda batch: [less(batch.values[column], centres, batch)], 1)
-
-        def value(sums: Floats, group: Codes) -> Floats:
-            return centres[group] + sums[1] / sums[0]
-
-        def amounts() -> Floats:
-            return tally.left_out[1] + centres[batches.cell_group] * tally.left_out[0]
-
-        return Found(value(tally.totals, everywhere(batches)), tally, value, amounts=amounts)
+        return _mean(batches, self.columns[0])
 
 
 class _OfMoments(Aggregate):
     """One pass finds each group's means, and a second the products about them."""
 
     one_pass = False
-    centred = True
     powers: ClassVar[tuple[tuple[int, ...], ...]]
     """Each field, as the columns that it multiplies."""
 
@@ -157,19 +151,17 @@ class _OfMoments(Aggregate):
         """From the mean of each field. `correction` is n / (n - 1)."""
 
     def find(self, batches: Batches, setting: Setting) -> Plan[Found]:
-        centres = np.array([_rough_centres(batches, setting, column) for column in self.columns])
-
-        def centred(batch: Batch) -> list[Floats]:
-            return [less(batch.values[column], own, batch) for column, own in zip(self.columns, centres, strict=True)]
+        means = yield from together([_mean(batches, column) for column in self.columns])
 
         def fields(batch: Batch) -> list[Floats]:
-            products: dict[tuple[int, ...], Floats] = {(place,): values for place, values in enumerate(centred(batch))}
+            products: dict[tuple[int, ...], Floats] = {
+                (place,): less(batch.values[column], means[place].estimates, batch)
+                for place, column in enumerate(self.columns)
+            }
             for power in self.powers[len(products) :]:
                 products[power] = products[power[:-1]] * products[power[-1:]]
             return list(products.values())
 
-        first = (yield from batches.tally(centred, len(centres))).totals
-        centres = centres + np.nan_to_num(first[1:] / first[0])
         tally = yield from batches.tally(fields, len(self.powers))
         correction = np.where(tally.counts > 1, tally.counts / (tally.counts - 1), np.nan)
 

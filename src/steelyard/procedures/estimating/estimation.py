@@ -11,7 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from steelyard.contracts.arrays import Floats
-from steelyard.contracts.plan import Plan, View, map_tasks, peek, run_here, summarise, together
+from steelyard.contracts.plan import Plan, View, map_tasks, run_here, summarise, together
 from steelyard.contracts.source import POSITION, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.dropping import no_usable_rows
@@ -23,7 +23,7 @@ from steelyard.models.statistics.sums import Mean, Proportion
 from steelyard.procedures.estimating.buckets import LEAST_BUCKETS, MOST_BUCKETS, MOST_CELLS, Buckets
 from steelyard.procedures.estimating.concluding import Conclusion, mind_constants
 from steelyard.procedures.estimating.jackknife import Cells, Jackknife
-from steelyard.procedures.estimating.observations import Account, Observations, Observer
+from steelyard.procedures.estimating.observations import Account, Observer
 from steelyard.procedures.findings import Findings, Measures, Term
 from steelyard.procedures.limits import bucket_draws
 from steelyard.procedures.options import Options
@@ -78,13 +78,20 @@ class Estimation:
         independent = not self._roles & {"cluster", "strata", "sampling_weights"}
         return Setting(self.workspace, "sampling_weights" in self._roles, confidence, independent)
 
+    @property
+    def _needs_positions(self) -> bool:
+        """To put rows into buckets. A quantile of independent rows has no use for them."""
+        if "cluster" in self._roles or self._setting.confidence is None:
+            return False
+        lone = all(len(s.aggregates) == 1 and s.aggregates[0].has_own_limits for s in self.statistics.statistics)
+        return not (lone and self._setting.independent)
+
     def plan(self) -> Plan[Findings]:
         observer, statistics, store = self._observer, self.statistics.statistics, Store(self.workspace)
-        columns = observer.marker.columns + (() if "cluster" in self._roles else (POSITION,))
+        columns = observer.marker.columns + (POSITION,) * self._needs_positions
         again = observer.large and not all(a.one_pass for statistic in statistics for a in statistic.aggregates)
         row_bytes = 8 * (1 + len(self.statistics.arguments) + len(self._roles)) if again else None
         view = View(self.table, columns, observer.prepare, row_bytes)
-        setting = replace(self._setting, typical=(yield from self._typical(view)))
         means = [s.columns[0] for s in statistics if len(s.aggregates) == 1 and isinstance(s.aggregates[0], Mean)]
         new_account = partial(Account, observer, means, any(map(self._spans_groups, statistics)), store)
 
@@ -95,7 +102,7 @@ class Estimation:
             accounts.append((yield from summarise(view, new_account, "Adding up")))
 
         streamed = [
-            self._find(statistic, observer.streamed(view, statistic.columns), observer.pooled_cells, setting, accounts)
+            self._find(statistic, observer.streamed(view, statistic.columns), observer.pooled_cells, accounts)
             for statistic in (statistics if observer.large else ())
         ]
         _, *founds = yield from together([keep_account(), *streamed])
@@ -116,12 +123,6 @@ class Estimation:
             terms = [replace(term, measures=term.measures.take(places)) for term in terms]
         return Findings(self.population.labels, terms, self._method, account.used, dict(account.dropped))
 
-    def _typical(self, view: View[Observations]) -> Plan[dict[int, float]]:
-        aggregates = [aggregate for statistic in self.statistics.statistics for aggregate in statistic.aggregates]
-        first = (yield from peek(view)) if self._observer.large and any(a.centred for a in aggregates) else None
-        finite = [np.sort(values[np.isfinite(values)][:101]) for values in (first.values if first else ())]
-        return {column: float(values[len(values) // 2]) for column, values in enumerate(finite) if len(values)}
-
     def _spans_groups(self, statistic: Statistic) -> bool:
         """Whether a group's error depends on the units outside it."""
         return statistic.is_total or "strata" in self._roles
@@ -133,18 +134,18 @@ class Estimation:
         return Jackknife(cells, found.tally, account.shares if self._spans_groups(statistic) else None)
 
     def _find(
-        self, statistic: Statistic, batches: Batches, cells: Cells, setting: Setting, accounts: Sequence[Account]
+        self, statistic: Statistic, batches: Batches, cells: Cells, accounts: Sequence[Account]
     ) -> Plan[list[Found]]:
         def spread(found: Found) -> tuple[Floats, Floats]:
             return self._jackknife(statistic, cells, found, accounts[0]).spread(found)
 
-        setting = replace(setting, alone=len(statistic.aggregates) == 1, spread=spread)
+        setting = replace(self._setting, alone=len(statistic.aggregates) == 1, spread=spread)
         return together([aggregate.find(batches, setting) for aggregate in statistic.aggregates])
 
     def _shard(self, partition: LinePartition, shard: int, account: Account) -> list[Measures]:
         held, measures = self._observer.held(partition, shard), []
         for statistic in self.statistics.statistics:
-            plan = self._find(statistic, held.batches(statistic.columns), held.cells, self._setting, [account])
+            plan = self._find(statistic, held.batches(statistic.columns), held.cells, [account])
             measures.append(self._measures(statistic, run_here(plan), held.cells, account))
         return measures
 

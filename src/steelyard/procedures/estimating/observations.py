@@ -16,7 +16,7 @@ from steelyard.design.structure import Marker, all_of, is_finite
 from steelyard.design.weights import product
 from steelyard.kernels import loops
 from steelyard.kernels.hashing import combined
-from steelyard.kernels.keys import KeyIndex
+from steelyard.kernels.keys import KeyIndex, zero_codes
 from steelyard.procedures.estimating.buckets import Buckets, Shares
 from steelyard.procedures.estimating.jackknife import Cells
 from steelyard.summaries.batches import Batch, Batches, add_up
@@ -76,8 +76,9 @@ class Observer:
     def prepare(self, frame: pl.DataFrame) -> Observations:
         marked = self.marker(frame)
         group = self.population.group_of(marked)
-        bucket = np.zeros(marked.rows, np.uint32)
-        if marked.unit is not None:
+        if marked.unit is None:
+            bucket = zero_codes(marked.rows)
+        else:
             bucket = self.buckets.of(marked.unit, self.population.stratum_of(marked))
         cluster = marked.unit if "cluster" in self.marker.structure.roles else None
         used = marked.rows if marked.used is None else int(marked.used.sum())
@@ -145,7 +146,8 @@ class Account:
 
     def update(self, rows: Observations) -> None:
         self.used += rows.used
-        self.dropped += rows.dropped or Counter()
+        if rows.dropped:
+            self.dropped += rows.dropped
         for column, seen in self._seen.items():
             if not seen & _OTHER:
                 self._seen[column] |= _kinds_of_value(rows.values[column])

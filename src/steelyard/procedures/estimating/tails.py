@@ -7,7 +7,7 @@ stops being finite, and 1 for the Cauchy. A heavy tail only ever withholds an in
 import numpy as np
 
 from steelyard.contracts.arrays import Flags, Floats
-from steelyard.kernels.ordering import order_by
+from steelyard.kernels.ordering import hill_spacings, order_by
 from steelyard.procedures.estimating.jackknife import Jackknife
 
 _LEAST_CELLS = 100
@@ -28,28 +28,14 @@ def too_heavy(jackknife: Jackknife, parts: Floats, bases: list[Floats], rows: Fl
         return heavy
     group = jackknife.group[: jackknife.filled]
     sizes = np.max([base * (jackknife.units / jackknife.by_group(base))[group] for base in bases], axis=0)
-    scaled = parts / np.maximum(sizes, 1)
-    order, starts = order_by(group, len(rows))
-    for suspect in np.flatnonzero(suspects):
-        own = order[starts[suspect] : starts[suspect + 1]]
-        copies = np.ones(len(own)) if jackknife.copies is None else jackknife.copies[own]
-        heavy[suspect] = _is_heavy(scaled[own], copies, int(min(rows[suspect] ** 0.5, copies.sum() / 8, 10_000)))
+    cells = np.flatnonzero(suspects[group])
+    scaled = (parts / np.maximum(sizes, 1))[cells]
+    order, starts = order_by((np.cumsum(suspects) - 1).astype(np.uint32)[group[cells]], int(suspects.sum()), scaled)
+    copies = np.ones(len(cells)) if jackknife.copies is None else jackknife.copies[cells[order]]
+    counts = np.minimum(np.minimum(np.sqrt(rows), jackknife.units / 8), 10_000)[suspects].astype(np.int64)
+    whole, outer = hill_spacings(scaled[order], copies, starts, counts, _LONGEST_SPACING).T
+    # One tail must be far heavier than a lognormal's looks in a sample. Two need only lack a variance.
+    one = ((whole > 0.55 + 3.2 / np.sqrt(counts)) & (outer > 0.6)).any(0)
+    both = (whole.min(0) > 0.45) & (whole.mean(0) > 0.5 + 1.5 / np.sqrt(counts)) & (outer.mean(0) > 0.5)
+    heavy[suspects] = one | both
     return heavy
-
-
-def _is_heavy(parts: Floats, copies: Floats, count: int) -> bool:
-    """One tail must be far heavier than a lognormal's looks in a sample. Two need only lack a variance."""
-    order = np.argsort(parts)
-    parts, through = parts[order], np.cumsum(copies[order])
-    ranks = np.arange(count + 1) + 0.5
-    middle = parts[np.searchsorted(through, through[-1] / 2)]
-    sides = (
-        middle - parts[np.searchsorted(through, ranks)],
-        parts[np.searchsorted(through, through[-1] - ranks)] - middle,
-    )
-    spacings = np.nan_to_num(-np.diff(np.log(sides)) * np.arange(1, count + 1), nan=0.0, posinf=0.0)
-    spacings = np.minimum(spacings, _LONGEST_SPACING)
-    whole, outer = spacings.mean(1), spacings[:, : count // 3].mean(1)
-    one = (whole > 0.55 + 3.2 / count**0.5) & (outer > 0.6)
-    both = whole.min() > 0.45 and whole.mean() > 0.5 + 1.5 / count**0.5 and outer.mean() > 0.5
-    return bool(one.any() or both)
