@@ -50,7 +50,11 @@ def assert_terms(fit, column, expected, rel):
     np.testing.assert_allclose(*(np.array([one[term] for term in actual], float) for one in (actual, expected)), rel)
 
 
-def assert_same_fit(first, second, rel=1e-9):
+def row(result):
+    return result.table().row(0, named=True)
+
+
+def assert_same_table(first, second, rel=1e-9):
     one, two = first.table(), second.table()
     assert one["term"].to_list() == two["term"].to_list()
     assert one["note"].to_list() == two["note"].to_list()

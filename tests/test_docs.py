@@ -11,6 +11,7 @@ import pytest
 
 import steelyard as sy
 from steelyard.design.functions import FUNCTIONS
+from steelyard.models.statistics.statistic import AGGREGATES
 from tests.support import FLIGHTS, ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,7 +38,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("name", ["GLM", "fit", "scan", "simulate"])
+@pytest.mark.parametrize("name", ["GLM", "estimate", "fit", "scan", "simulate"])
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(getattr(sy, name).__module__))
     assert result.attempted and not result.failed
@@ -45,3 +46,4 @@ def test_docstring_examples(name):
 
 def test_every_function_is_listed():
     assert set(FUNCTIONS) <= set(re.findall(r"\w+", (ROOT / "docs" / "formulas.md").read_text(encoding="utf-8")))
+    assert set(AGGREGATES) <= set(re.findall(r"`(\w+)\(", (ROOT / "docs" / "estimate.md").read_text(encoding="utf-8")))

@@ -7,7 +7,7 @@ import steelyard as sy
 from steelyard.procedures.clusters import inference as clustering
 from steelyard.procedures.clusters import jackknife
 from tests.brute import Dense
-from tests.support import FLIGHTS, assert_same_fit, assert_terms, by_term, make_frame
+from tests.support import FLIGHTS, assert_same_table, assert_terms, by_term, make_frame
 
 OUTCOMES = {"gaussian": "y", "binomial": "event", "poisson": "count", "gamma": "cost"}
 
@@ -77,7 +77,7 @@ def test_a_reference_with_one_row_withholds_its_contrasts_only(frame):
 def test_sampling_weights_give_design_based_errors(frame):
     dense = Dense("y ~ x + g", frame, weights="w")
     assert_terms(sy.fit("y ~ x + g", frame, sampling_weights="w", inference="robust"), "std_error", dense.hc1(), 1e-8)
-    assert_same_fit(*(sy.fit("y ~ x + g", frame, sampling_weights=w) for w in ("w", "1000 * w")))
+    assert_same_table(*(sy.fit("y ~ x + g", frame, sampling_weights=w) for w in ("w", "1000 * w")))
     assert sy.fit("y ~ x", frame, sampling_weights="w").aic is None
     with pytest.raises(sy.SteelyardError, match="sampling_weights"):
         sy.fit("y ~ x", frame, sampling_weights="w", inference="classical")
@@ -95,7 +95,7 @@ def test_both_forms_of_the_jackknife_agree(frame, monkeypatch, family, terms, sp
     monkeypatch.setattr(jackknife, "_LEAST_SHARE", 0.0)
     monkeypatch.setattr(jackknife, "_ENTRIES_A_PASS", 500)
     monkeypatch.setattr(clustering, "_TABLE_SHARE", 0 if spilled else 1)
-    assert_same_fit(fit(), subtracted, 1e-7)
+    assert_same_table(fit(), subtracted, 1e-7)
 
 
 def test_effects_nested_in_clusters_are_withheld_and_slopes_are_not(frame):
@@ -118,7 +118,7 @@ def test_one_treated_cluster_is_withheld(frame):
 
 def test_many_even_clusters_give_cr1():
     frame = make_frame(40_000).with_columns(site=pl.int_range(pl.len()) % 4000)
-    assert_same_fit(*(sy.fit("y ~ x + g", frame, cluster="site", inference=kind) for kind in ("auto", "robust")))
+    assert_same_table(*(sy.fit("y ~ x + g", frame, cluster="site", inference=kind) for kind in ("auto", "robust")))
 
 
 @pytest.mark.parametrize("inference", ["robust", "auto"])
@@ -131,7 +131,7 @@ def test_spilling_clusters_to_disk_changes_nothing(inference, scratch, monkeypat
     in_memory = sy.fit("y ~ x * g", frame, cluster="user", inference=inference)
     written = []
     monkeypatch.setattr("pathlib.Path.unlink", lambda path: written.append(path))
-    assert_same_fit(sy.fit("y ~ x * g", frame, cluster="user", inference=inference, memory_limit="2MB"), in_memory)
+    assert_same_table(sy.fit("y ~ x * g", frame, cluster="user", inference=inference, memory_limit="2MB"), in_memory)
     assert written and not list(scratch.iterdir())
     dense = Dense("y ~ x * g", frame)
     expected = (dense.cr1("user"), 1e-8) if inference == "robust" else (dense.jackknife("user"), 2e-3)

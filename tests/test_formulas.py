@@ -12,7 +12,7 @@ import steelyard as sy
 from steelyard.design.expression import Expression
 from steelyard.design.program import Program
 from tests.brute import Dense
-from tests.support import assert_same_fit, assert_terms, make_frame
+from tests.support import assert_same_table, assert_terms, make_frame
 
 atoms = st.sampled_from(["x", "z", "g", "h", "C(k)", "np.log(w)", "poly(cost, 2)"])
 terms = st.recursive(
@@ -59,7 +59,7 @@ def test_reference_levels(frame, spelling):
 def test_dot_leaves_out_the_outcome_and_columns_with_a_role(frame):
     some = frame.select("cost", "x", "g", "w", "site", "z")
     options = {"cluster": "site", "precision_weights": "w"}
-    assert_same_fit(sy.fit("log(cost) ~ . - z", some, **options), sy.fit("log(cost) ~ x + g", some, **options))
+    assert_same_table(sy.fit("log(cost) ~ . - z", some, **options), sy.fit("log(cost) ~ x + g", some, **options))
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from pyarrow import feather
 
 import steelyard as sy
 from steelyard.sources import forking, table
-from tests.support import FLIGHTS, assert_same_fit, make_frame
+from tests.support import FLIGHTS, assert_same_table, make_frame
 
 EXAMPLES = {
     "GLM": [
@@ -50,7 +50,7 @@ def test_any_split_into_files_and_blocks(frame, tmp_path_factory, model, options
     whole = sy.fit(model, frame, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(table, "part_target", lambda rows: 1)
-        assert_same_fit(sy.fit(model, folder, **options), whole)
+        assert_same_table(sy.fit(model, folder, **options), whole)
 
 
 @every_case
@@ -58,7 +58,7 @@ def test_blocks_with_no_usable_rows(frame, tmp_path, monkeypatch, model, options
     monkeypatch.setattr(table, "part_target", lambda rows: 1)
     frame.with_columns(w=-1.0).write_parquet(tmp_path / "1.parquet")
     frame.write_parquet(tmp_path / "2.parquet")
-    assert_same_fit(sy.fit(model, tmp_path, where="w > 0", **options), sy.fit(model, frame, **options))
+    assert_same_table(sy.fit(model, tmp_path, where="w > 0", **options), sy.fit(model, frame, **options))
 
 
 @every_case
@@ -66,7 +66,7 @@ def test_counts_equal_repeated_rows(model, options):
     frame = make_frame(300).with_columns(n=pl.col("site") % 4)
     repeated = frame.select(pl.all().gather(pl.int_range(pl.len()).repeat_by("n").explode().drop_nulls()))
     counted, expected = sy.fit(model, frame, frequency_weights="n", **options), sy.fit(model, repeated, **options)
-    assert_same_fit(counted, expected, 1e-6)
+    assert_same_table(counted, expected, 1e-6)
     assert counted.statistics == pytest.approx(expected.statistics)
 
 

@@ -10,7 +10,7 @@ import steelyard as sy
 from steelyard.models.glm import search
 from steelyard.solvers import newton
 from tests.brute import Dense
-from tests.support import assert_same_fit, assert_terms, by_term, make_frame
+from tests.support import assert_same_table, assert_terms, by_term, make_frame
 
 
 def noted(fit):
@@ -23,7 +23,7 @@ def test_levels_are_collected_by_value_over_all_files(frame, tmp_path):
         table = part.to_arrow()
         coded = table["g"].cast(pa.string()).dictionary_encode()
         pq.write_table(table.set_column(table.column_names.index("g"), "g", coded), tmp_path / f"{number}.parquet")
-    assert_same_fit(sy.fit("y ~ x + g", tmp_path), sy.fit("y ~ x + g", frame))
+    assert_same_table(sy.fit("y ~ x + g", tmp_path), sy.fit("y ~ x + g", frame))
 
 
 def test_levels_without_rows_get_no_column(frame):
@@ -35,7 +35,7 @@ def test_levels_without_rows_get_no_column(frame):
         sy.fit("y ~ x * g", declared),
         sy.fit("y ~ x * g", unusable),
     ):
-        assert_same_fit(fit, expected)
+        assert_same_table(fit, expected)
         assert fit.references == {"g": "b"}
 
 
@@ -227,7 +227,9 @@ def test_not_converging_is_an_error(frame, monkeypatch):
 )
 def test_a_file_sorted_by_the_outcome(outcome, family):
     frame = make_frame(200_000)
-    assert_same_fit(*(sy.fit(f"{outcome} ~ x + g", data, family=family) for data in (frame.sort(outcome), frame)), 1e-7)
+    assert_same_table(
+        *(sy.fit(f"{outcome} ~ x + g", data, family=family) for data in (frame.sort(outcome), frame)), 1e-7
+    )
 
 
 @pytest.mark.parametrize("kind", ["logistic", "poisson", "gamma"])
@@ -254,13 +256,13 @@ def test_rescaling_precision_weights_changes_nothing(frame, outcome, family, opt
         # The dispersion is fixed at one, so a weight is a real exposure, as in R.
         np.testing.assert_allclose(fits[0].table()["std_error"], 1000 * fits[1].table()["std_error"])
     else:
-        assert_same_fit(*fits, 1e-7)
+        assert_same_table(*fits, 1e-7)
 
 
 def test_two_labels_and_booleans_are_outcomes(frame):
     frame = frame.with_columns(label=pl.col("event").replace_strict({0: "no", 1: "yes"}), flag=pl.col("event") == 1)
     for outcome in ("label", "flag", "label == 'yes'"):
-        assert_same_fit(
+        assert_same_table(
             sy.fit(f"{outcome} ~ x", frame, family="binomial"), sy.fit("event ~ x", frame, family="binomial")
         )
     assert "The event is label = 'yes', against 'no'." in sy.fit("label ~ x", frame, family="binomial").notes

@@ -16,7 +16,7 @@ from pyarrow import feather
 import steelyard as sy
 from steelyard.models.glm import search
 from steelyard.sources import delimited, parquet
-from tests.support import assert_same_fit, by_term, make_frame
+from tests.support import assert_same_table, by_term, make_frame
 
 FORMULA = "y ~ x + g + C(k)"
 
@@ -52,7 +52,7 @@ def test_every_format_gives_the_same_fit(frame, tmp_path, name):
     frame = frame.with_columns(g=pl.when(pl.col("x") < 2).then("g"), y=pl.when(pl.col("x") > -2).then("y"))
     WRITERS[name](frame, tmp_path / name)
     fit, expected = sy.fit(FORMULA, tmp_path / name), sy.fit(FORMULA, frame)
-    assert_same_fit(fit, expected)
+    assert_same_table(fit, expected)
     assert fit.rows_dropped == expected.rows_dropped != {}
 
 
@@ -69,7 +69,7 @@ def test_every_format_gives_the_same_fit(frame, tmp_path, name):
     ],
 )
 def test_every_frame_gives_the_same_fit(frame, convert):
-    assert_same_fit(sy.fit(FORMULA, convert(frame)), sy.fit(FORMULA, frame))
+    assert_same_table(sy.fit(FORMULA, convert(frame)), sy.fit(FORMULA, frame))
 
 
 @pytest.mark.parametrize("ending", ["parquet", "csv", "tsv.gz", "arrow", "jsonl"])
@@ -98,7 +98,7 @@ def test_files_are_matched_by_name_and_widened(frame, tmp_path):
     d.head(0).cast(pl.String).write_parquet(tmp_path / "5.parquet")
     d.with_columns(g=pl.lit(None, pl.Float64)).write_parquet(tmp_path / "6.parquet")
     fit = sy.fit("y ~ x + z + g", str(tmp_path / "*"))
-    assert_same_fit(fit, sy.fit("y ~ x + z + g", frame.head(1200)))
+    assert_same_table(fit, sy.fit("y ~ x + z + g", frame.head(1200)))
     assert fit.rows_dropped == {"lack x": 300, "lack g": 300}
 
 
@@ -172,7 +172,7 @@ def test_measurements_as_text_do_not_become_factors(tmp_path, values, message):
 def test_unusable_values_are_counted_by_cause(frame, convert):
     bad = pl.DataFrame({"y": [1.0] * 5 + [None], "x": [None, np.nan, np.inf, 1, 1, None], "z": [1.0, 1, 1, 0, -1, 1]})
     fit = sy.fit("y ~ x + log(z)", convert(pl.concat([bad, frame.select("y", "x", "z")])))
-    assert_same_fit(fit, sy.fit("y ~ x + log(z)", frame))
+    assert_same_table(fit, sy.fit("y ~ x + log(z)", frame))
     assert fit.rows_dropped == {
         "lack y": 1,
         "lack x": 2,
@@ -186,7 +186,7 @@ def test_numbers_become_float64_before_arithmetic(frame, tmp_path, dtype):
     frame = frame.with_columns(u=pl.col("site") * 5, flag=pl.col("x") > 0)
     frame.cast({"u": dtype}).write_parquet(tmp_path / "narrow.parquet")
     formula = "y ~ u + I(u * u * u - 1000) + I(flag + flag)"
-    assert_same_fit(
+    assert_same_table(
         sy.fit(formula, tmp_path / "narrow.parquet"), sy.fit(formula, frame.cast({"u": float, "flag": float}))
     )
 
@@ -199,7 +199,7 @@ def test_decimals_from_arrow():
 def test_a_lazy_query_runs_once(frame):
     calls = []
     shuffled = frame.lazy().map_batches(lambda rows: calls.append(1) or rows.sample(fraction=1, shuffle=True))
-    assert_same_fit(
+    assert_same_table(
         sy.fit("event ~ x", shuffled, family="binomial", memory_limit="1MB"),
         sy.fit("event ~ x", frame, family="binomial"),
     )
@@ -212,7 +212,7 @@ def test_csv_is_parsed_once_even_when_nothing_can_be_kept(tmp_path, monkeypatch,
     calls, rows = [], delimited.CsvReader._rows
     monkeypatch.setattr(delimited.CsvReader, "_rows", lambda *given: calls.append(given[1]) or rows(*given))
     fit = sy.fit("event ~ x + g", tmp_path / "a.csv", family="binomial", memory_limit="1MB")
-    assert_same_fit(fit, sy.fit("event ~ x + g", frame, family="binomial"))
+    assert_same_table(fit, sy.fit("event ~ x + g", frame, family="binomial"))
     assert calls == [["event", "x", "g"]] and not list(scratch.iterdir())
 
 

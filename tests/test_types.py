@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import steelyard as sy
-from tests.support import FLIGHTS, assert_same_fit
+from tests.support import FLIGHTS, assert_same_table
 
 GRADES = ["low", "mid", "high"]
 
@@ -39,7 +39,7 @@ def test_a_pandas_category_of_numbers_is_a_factor(frame):
 )
 def test_declared_order_survives_a_file(graded, tmp_path, name, write):
     write(graded, tmp_path / name)
-    assert_same_fit(sy.fit("y ~ grade", tmp_path / name), sy.fit("y ~ grade", graded))
+    assert_same_table(sy.fit("y ~ grade", tmp_path / name), sy.fit("y ~ grade", graded))
     assert sy.fit("y ~ x", tmp_path / name, where="grade >= 'mid'").rows_used == (graded["k"] >= 2).sum()
 
 
@@ -107,7 +107,7 @@ def test_where_tells_long_ids_apart(condition):
 def test_a_saved_pandas_index_is_not_a_predictor(frame, tmp_path, name):
     data = frame.select("y", "x").to_pandas().sample(200, random_state=0)
     (data.to_csv if name == "a.csv" else data.to_parquet)(tmp_path / name)
-    assert_same_fit(sy.fit("y ~ .", tmp_path / name), sy.fit("y ~ x", data))
+    assert_same_table(sy.fit("y ~ .", tmp_path / name), sy.fit("y ~ x", data))
     assert sy.scan(tmp_path / name).collect().shape == (200, 3)
 
 

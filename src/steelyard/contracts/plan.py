@@ -42,6 +42,8 @@ class View(Generic[Block]):
     prepare: Callable[[pl.DataFrame], Block]
     row_bytes: int | None = None
     """Size of a prepared row. Giving it lets the driver keep blocks between passes."""
+    light: bool = False
+    """Whether so little is done with each row that frames may as well be long."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,9 @@ class Table(Protocol):
     def part_rows(self) -> Sequence[int]:
         """Rows in each part, before any filter."""
 
-    def read(self, part: int, columns: Sequence[str], *, threads: bool = False) -> Iterator[pl.DataFrame]:
+    def read(
+        self, part: int, columns: Sequence[str], *, threads: bool = False, long: bool = False
+    ) -> Iterator[pl.DataFrame]:
         """The part's rows in order, in frames of bounded size. With `threads`, decode in parallel."""
 
     def where(self, condition: Condition, columns: Sequence[str]) -> "Table":

@@ -119,7 +119,7 @@ class Driver:
                 yield from (partial(summarise, group, rows / total / len(groups)) for group in groups)
                 continue
             shelf = self._cache.shelf(view, part)
-            frames = view.table.read(part, view.columns, threads=shared)
+            frames = view.table.read(part, view.columns, threads=shared, long=view.light)
             if not shared:
                 yield partial(summarise, _prepared(view, frames, shelf, 0), rows / total)
                 continue

@@ -69,7 +69,9 @@ def _buckets(key: np.uint64, halves: Codes, count: np.uint32, out: Codes) -> Non
     """In 32-bit halves, by Wellons's mixer: processors multiply eight of those at once."""
     low, high = np.uint32(key), np.uint32(key >> np.uint64(32))
     for i in range(len(out)):
-        out[i] = _mix_half(np.uint32(_mix_half(np.uint32(halves[2 * i] ^ low)) + np.uint32(halves[2 * i + 1] ^ high)))
+        second = np.uint32(halves[2 * i + 1] ^ high)
+        first = np.uint32(np.uint32(halves[2 * i] ^ low) + np.uint32(second * np.uint32(0x9E3779B9)))
+        out[i] = _mix_half(np.uint32(_mix_half(first) + second))
     for i in range(len(out)):
         out[i] = (np.uint64(out[i]) * np.uint64(count)) >> np.uint64(32)
 

@@ -150,17 +150,26 @@ def sweep_scores(
 @kernel
 def hill_spacings(values: Floats, copies: Floats, starts: Indices, counts: Indices, longest: float) -> Floats:
     """For each sorted run, Hill's estimate of its lower and upper tails about its median: from so many of the
-    farthest values, and from a third as many. No one spacing counts for more than `longest`."""
+    farthest values, and from a third as many. No one spacing counts for more than `longest`.
+
+    Where most values are next to the median, `counts` is lowered to a quarter of those on one side of it.
+    """
     found = np.zeros((len(counts), 2, 2))
     for run in range(len(counts)):
-        first, last, count = starts[run], starts[run + 1] - 1, counts[run]
+        first, last = starts[run], starts[run + 1] - 1
         middle, left = first, -copies[first]
         for at in range(first, last + 1):
             left += copies[at] / 2
         while left > 0:
             middle += 1
             left -= copies[middle]
-        for side in range(2):
+        below, above, tenth = 0.0, 0.0, min(10, (last - first) // 2)
+        near = 1e-3 * (values[last - tenth] - values[first + tenth])
+        for at in range(first, last + 1):
+            below += copies[at] * (values[at] < values[middle] - near)
+            above += copies[at] * (values[at] > values[middle] + near)
+        counts[run] = count = min(counts[run], int(max(below, above) / 4))
+        for side in range(2 if count >= 3 else 0):
             at, step = (last, -1) if side else (first, 1)
             rank = copies[at]
             while rank <= count and values[at + step] != values[middle]:

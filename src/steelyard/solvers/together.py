@@ -15,11 +15,12 @@ def minimise_together(
     solve: Callable[[Floats], Floats],
     shape: tuple[int, int],
     tolerance: float,
+    negligible: float,
 ) -> Floats:
     """L-BFGS from zero, with one line of `shape` for each function. A line that does not converge is NaN.
 
     `evaluate` gives values and downhill gradients. `solve` divides lines by a rough Hessian that all share. The
-    search ends when the gain in sight is `tolerance` times the typical gain at the start.
+    search ends when the gain in sight is `tolerance` times the typical gain at the start, or is `negligible`.
     """
     point, lengths, scales = np.zeros(shape), np.ones(shape[0]), np.ones(shape[0])
     values, downhill = evaluate(point)
@@ -28,7 +29,7 @@ def minimise_together(
         step = _direction(downhill, history, lambda lines: solve(lines) * scales[:, None])  # noqa: B023
         gains = _dots(step, downhill)
         if not turn:
-            goal = tolerance * np.median(gains)
+            goal = max(tolerance * np.median(gains), negligible)
         if not (gains > goal).any() or turn == _MOST_STEPS:
             break
         step *= lengths[:, None]

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from steelyard.contracts.source import Schema
 from steelyard.sources.files import File
 from steelyard.sources.schema import plain
-from steelyard.sources.table import Piece, frame_rows, part_target
+from steelyard.sources.table import Piece, long_frame_rows, part_target
 
 _READ_BUFFER = 1 << 16
 # Below this many stored bytes a value, text must be dictionary-coded, and is fastest read as codes.
@@ -119,7 +119,7 @@ class _RowGroups:
             ) as opened,
         ):
             rows = 0
-            for batch in self._batches(opened, names, frame_rows(len(columns)), threads):
+            for batch in self._batches(opened, names, long_frame_rows(len(columns)), threads):
                 rows += batch.num_rows
                 yield frame_from_arrow(batch)
             if rows != self.rows:

@@ -19,10 +19,12 @@ MOST_FRAME_ROWS = 60_000
 
 def frame_rows(columns: int) -> int:
     """Rows to handle at a time, so that a frame stays in the processor's cache."""
-    # With a column or two there is so little to do that starting on a frame is much of its cost.
-    if columns <= 2:
-        return 4 * MOST_FRAME_ROWS
     return max(6_000, min(MOST_FRAME_ROWS, _FRAME_BYTES // (8 * max(columns, 1))))
+
+
+def long_frame_rows(columns: int) -> int:
+    """With a column or two, and little to do to them, starting on a frame is much of its cost."""
+    return 4 * MOST_FRAME_ROWS if columns <= 2 else frame_rows(columns)
 
 
 def part_target(total_rows: int) -> int:
@@ -77,7 +79,9 @@ class PieceTable:
             self, conditions=(*self.conditions, condition), condition_columns=(*self.condition_columns, *columns)
         )
 
-    def read(self, part: int, columns: Sequence[str], *, threads: bool = False) -> Iterator[pl.DataFrame]:
+    def read(
+        self, part: int, columns: Sequence[str], *, threads: bool = False, long: bool = False
+    ) -> Iterator[pl.DataFrame]:
         stored = [name for name in dict.fromkeys([*columns, *self.condition_columns]) if name != POSITION]
         # A frame without columns has no height.
         stored = stored or list(self.schema)[:1]
@@ -86,7 +90,7 @@ class PieceTable:
             conform(frame, wanted, piece.label) for piece in self._parts[part] for frame in piece.read(stored, threads)
         )
         start = self._starts[part]
-        for frame in _even_out(frames, frame_rows(len(stored))):
+        for frame in _even_out(frames, (long_frame_rows if long else frame_rows)(len(stored))):
             stop = start + frame.height
             if POSITION in columns:
                 frame = frame.hstack([pl.Series(POSITION, np.arange(start, stop))])

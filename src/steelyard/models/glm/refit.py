@@ -6,7 +6,7 @@ are small, so the products that find them can use 32-bit numbers, at twice the s
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
@@ -28,6 +28,8 @@ from steelyard.summaries.gram import Gram
 _PANEL_ROWS = 2000
 _WIDE = 200
 _SUBSET_TOLERANCE, _REPLICATE_TOLERANCE = 1e-7, 1e-3
+# In standard errors.
+_NEGLIGIBLE_STEP = 0.01
 
 
 @dataclass(frozen=True, eq=False)
@@ -114,7 +116,7 @@ class GLMProblem:
         """`rows` may come in any order, and more than once."""
         order = slice(None) if rows is None else np.argsort(rows, kind="stable")
         panels = self._panels(None if rows is None else rows[order])
-        factors, width = self._factorise(panels, weights[order]), len(self.active)
+        (factors, least), width = self._factorise(panels, weights[order]), len(self.active)
         if factors.rank < self.active.sum():
             return Solved(np.full(width, np.nan), lambda lines: np.full((len(lines), width), np.nan))
 
@@ -122,7 +124,7 @@ class GLMProblem:
             return factors.solve(lines.T).T
 
         own = weights[None, order]
-        change = minimise_together(lambda at: self._evaluate(panels, own, at), solve, (1, width), _SUBSET_TOLERANCE)
+        change = minimise_together(partial(self._evaluate, panels, own), solve, (1, width), _SUBSET_TOLERANCE, least)
         moved = [replace(panel, eta=panel.predictors(change)[0]) for panel in panels]
         # What is left of the gradient would otherwise shift every replicate alike.
         residue = self._evaluate(moved, own, np.zeros((1, width)))[1][0]
@@ -134,7 +136,7 @@ class GLMProblem:
                 values, downhill = self._evaluate(moved, drawn, at)
                 return values + at @ residue, downhill - residue
 
-            return change + minimise_together(evaluate, solve, (len(lines), width), _REPLICATE_TOLERANCE)
+            return change + minimise_together(evaluate, solve, (len(lines), width), _REPLICATE_TOLERANCE, least)
 
         return Solved(change[0], again)
 
@@ -148,12 +150,15 @@ class GLMProblem:
             taken += [panel.take(slice(at, at + _PANEL_ROWS)) for at in range(0, len(panel), _PANEL_ROWS)]
         return taken
 
-    def _factorise(self, panels: list[_Panel], weights: Floats) -> Factorisation:
-        """This only guides the steps, so a wide one may be rough."""
+    def _factorise(self, panels: list[_Panel], weights: Floats) -> tuple[Factorisation, float]:
+        """This only guides the steps, so a wide one may be rough. Also, the gain from a step too small to matter."""
         layout = self.panels[0].layout
         gram, rough = Gram(layout), layout.dense > _WIDE and not layout.slots
+        squares = 0.0
         for panel, own in _paired(panels, weights):
-            information = self.family.terms(panel.y, panel.eta).information * panel.weights * own
+            terms = self.family.terms(panel.y, panel.eta)
+            information = terms.information * panel.weights * own
+            squares += own @ (terms.score * panel.weights) ** 2
             if rough:
                 scaled = panel.dense * np.sqrt(information, dtype=np.float32)[:, None]
                 gram.lower += scaled.T @ scaled
@@ -161,7 +166,7 @@ class GLMProblem:
                 gram.update((panel.matrix(), information))
         if rough:
             gram.diagonal = gram.lower.diagonal().copy()
-        return Factorisation(gram, self.active)
+        return Factorisation(gram, self.active), _NEGLIGIBLE_STEP**2 * squares / gram.diagonal[0]
 
     def _evaluate(self, panels: list[_Panel], lines: Floats, changes: Floats) -> tuple[Floats, Floats]:
         """Half the deviance under each line of weights, and its downhill gradient."""

@@ -91,7 +91,7 @@ class Estimation:
         columns = observer.marker.columns + (POSITION,) * self._needs_positions
         again = observer.large and not all(a.one_pass for statistic in statistics for a in statistic.aggregates)
         row_bytes = 8 * (1 + len(self.statistics.arguments) + len(self._roles)) if again else None
-        view = View(self.table, columns, observer.prepare, row_bytes)
+        view = View(self.table, columns, observer.prepare, row_bytes, light=len(self.statistics.arguments) <= 2)
         means = [s.columns[0] for s in statistics if len(s.aggregates) == 1 and isinstance(s.aggregates[0], Mean)]
         new_account = partial(Account, observer, means, any(map(self._spans_groups, statistics)), store)
 

@@ -42,7 +42,7 @@ class Observations:
     def lines(self) -> Floats:
         cluster = None if self.cluster is None else self.cluster.view(np.float64)
         given = (line for line in (cluster, self.frequency, self.sampling) if line is not None)
-        return np.array([self.group, self.bucket, *given, *self.values])
+        return np.array([self.group, self.bucket, *given, *self.values], float)
 
     def batch(self, columns: Sequence[int], cell: Codes, pooled: bool, among: Flags | None = None) -> Batch:
         """The rows that have all these columns."""

@@ -29,13 +29,13 @@ def too_heavy(jackknife: Jackknife, parts: Floats, bases: list[Floats], rows: Fl
     group = jackknife.group[: jackknife.filled]
     sizes = np.max([base * (jackknife.units / jackknife.by_group(base))[group] for base in bases], axis=0)
     cells = np.flatnonzero(suspects[group])
-    scaled = (parts / np.maximum(sizes, 1))[cells]
+    scaled = (parts / np.maximum(sizes, 0.5))[cells]
     order, starts = order_by((np.cumsum(suspects) - 1).astype(np.uint32)[group[cells]], int(suspects.sum()), scaled)
     copies = np.ones(len(cells)) if jackknife.copies is None else jackknife.copies[cells[order]]
-    counts = np.minimum(np.minimum(np.sqrt(rows), jackknife.units / 8), 10_000)[suspects].astype(np.int64)
+    counts = np.sqrt(rows)[suspects].astype(np.int64)
     whole, outer = hill_spacings(scaled[order], copies, starts, counts, _LONGEST_SPACING).T
     # One tail must be far heavier than a lognormal's looks in a sample. Two need only lack a variance.
-    one = ((whole > 0.55 + 3.2 / np.sqrt(counts)) & (outer > 0.6)).any(0)
+    one = ((whole > 0.55 + 3.2 / np.sqrt(counts)) & (outer > np.maximum(0.6, 0.9 - 3.5 / np.sqrt(counts)))).any(0)
     both = (whole.min(0) > 0.45) & (whole.mean(0) > 0.5 + 1.5 / np.sqrt(counts)) & (outer.mean(0) > 0.5)
     heavy[suspects] = one | both
     return heavy

@@ -14,7 +14,6 @@ from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.plan import Plan, map_tasks
 from steelyard.kernels.hashing import stream, uniforms
-from steelyard.procedures.resampling.samples import Sample
 from steelyard.procedures.resampling.schemes import Resampler
 
 _SUBSETS, _FIRST_SUBSETS, _LEAST_SUBSETS = 100, 25, 10
@@ -25,12 +24,12 @@ _CLEAR, _SCATTER, _DEVIATION = 0.27, 0.5, 0.25
 _PROBES, _PROBED_UNITS = 12, 2000
 
 
-def _or_nan(compute: Callable[[], Floats], shape: tuple[int, ...]) -> Floats:
+def _attempt(compute: Callable[[], Floats]) -> Floats | None:
     """A function that cannot cope with these few rows, or these odd weights, may still be sound."""
     try:
         return compute()
     except SteelyardError:
-        return np.full(shape, np.nan)
+        return None
 
 
 def ignores_weights(resampler: Resampler, terms: int) -> Flags:
@@ -44,7 +43,9 @@ def ignores_weights(resampler: Resampler, terms: int) -> Flags:
         weights = part.by_row(part.unit_weights(part.sizes) * (1 + 19 * favoured))
         return np.array([solved.values, (solved.again(weights) == solved.values).all(0)])
 
-    first, second = (_or_nan(partial(probe, number), (2, terms)) for number in range(2))
+    first, second = (_attempt(partial(probe, number)) for number in range(2))
+    if first is None or second is None:
+        return np.zeros(terms, bool)
     return (first[1] == 1) & (second[1] == 1) & (first[0] != second[0])
 
 
@@ -58,7 +59,9 @@ class Diagnosis:
 def diagnose(resampler: Resampler, wanted: Flags) -> Plan[Diagnosis]:
     """Of the `wanted` terms. Data too small to cut into subsets is not judged."""
     held, terms = resampler.first().sample.size, len(wanted)
-    size = max(np.clip(held / _SUBSETS, min(_AMPLE, held / 20), _LARGEST), _SMALLEST, _UNITS_A_TERM * terms)
+    size = max(
+        np.clip(held / _SUBSETS, min(_AMPLE, held / 20), _LARGEST), _SMALLEST, terms * min(10 * terms, _UNITS_A_TERM)
+    )
     size = int(
         max(size, _BLOCKS * (resampler.block or 0), 5 * (len(resampler.first().population) > 1) * _thinnest(resampler))
     )
@@ -67,23 +70,26 @@ def diagnose(resampler: Resampler, wanted: Flags) -> Plan[Diagnosis]:
         return Diagnosis(np.zeros(terms, bool))
 
     def measure(size: int, numbers: range) -> Plan[list[Floats]]:
-        work = [partial(_own_bootstrap, resampler, size, number, terms) for number in numbers]
-        return map_tasks(work, "Checking the bootstrap")
+        work = [partial(_attempt, partial(_own_bootstrap, resampler, size, number)) for number in numbers]
+        return [one for one in (yield from map_tasks(work, "Checking the bootstrap")) if one is not None]
 
     found = yield from measure(size, range(min(count, _FIRST_SUBSETS)))
+    if len(found) < _LEAST_SUBSETS:
+        return Diagnosis(np.zeros(terms, bool))
     scatter, astray = _judge(found)
     if not (wanted & (astray | ~(scatter <= _CLEAR))).any():
         return Diagnosis(np.zeros(terms, bool))
-    found += yield from measure(size, range(len(found), count))
+    found += yield from measure(size, range(_FIRST_SUBSETS, count))
     scatter, astray = _judge(found)
     # Even a median's bootstrap scatters widely on very few rows.
     limit = _SCATTER * max(1000 / size, 1) ** 0.2
     failed = wanted & (astray | ~(scatter <= limit))
     if (near := failed & ~astray & (scatter < 1.5 * limit)).any():
-        half, quarter = (
-            _judge((yield from measure(size // 2, range(count))))[0],
-            _judge((yield from measure(size // 4, range(count))))[0],
-        )
+        smaller = []
+        for divisor in (2, 4):
+            found = yield from measure(size // divisor, range(count))
+            smaller.append(_judge(found)[0] if len(found) >= _LEAST_SUBSETS else scatter)
+        half, quarter = smaller
         failed &= ~(near & (scatter < half) & (half < quarter) & (scatter < 0.75 * quarter))
     return Diagnosis(failed, bool((scatter[wanted & ~failed] > _CLEAR).any()))
 
@@ -94,18 +100,14 @@ def _thinnest(resampler: Resampler) -> float:
     return float(sizes.sum() / sizes[sizes > 0].min())
 
 
-def _own_bootstrap(resampler: Resampler, size: int, number: int, terms: int) -> Floats:
+def _own_bootstrap(resampler: Resampler, size: int, number: int) -> Floats:
     """A subset's estimates, and their errors from resamples of its own size."""
     chunk = resampler.first()
-    part: Sample = chunk.sample.part(number, size)
+    part = chunk.sample.part(number, size)
     population = chunk.sample.sizes * size / chunk.sample.size
-
-    def compute() -> Floats:
-        solved = chunk.problem.at(part.rows, part.weights(population))
-        roots = resampler.roots(part, solved, population, part.key, range(_REPLICATES))
-        return np.array([solved.values, roots.std(0, ddof=1)])
-
-    return _or_nan(compute, (2, terms))
+    solved = chunk.problem.at(part.rows, part.weights(population))
+    roots = resampler.roots(part, solved, population, part.key, range(_REPLICATES))
+    return np.array([solved.values, roots.std(0, ddof=1)])
 
 
 def _judge(found: list[Floats]) -> tuple[Floats, Flags]:
