@@ -1,8 +1,39 @@
-"""Figures go into the docs between marker comments, so that one command keeps them current."""
+"""What the benchmarks share. Figures go into the docs between marker comments, so that they stay current."""
 
+import argparse
+import os
+import resource
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
+ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
+
+
+def cell(result):
+    return result.get("failure") or f"{result['seconds']:.3g} s, {result['peak'] / 1e9:.2g} GB"
+
+
+def verdict(met):
+    return "met" if met else "**missed**"
+
+
+def peak_bytes():
+    if sys.platform == "linux":
+        # Unlike getrusage's figure, this one is not inherited from the parent process.
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def data_folder(description, cases=()):
+    """From the command line: where the inputs are kept, and any cases that were named."""
+    parser = argparse.ArgumentParser(description=description)
+    if cases:
+        parser.add_argument("cases", nargs="*", help=", ".join(cases))
+    parser.add_argument("--data", type=Path, default=ROOT / "benchmarks" / "data", help="where the inputs are kept")
+    arguments = parser.parse_args()
+    arguments.data.mkdir(exist_ok=True)
+    return arguments.data.absolute(), getattr(arguments, "cases", [])
 
 
 def table(header, rows):

@@ -4,7 +4,6 @@ Needs the `bench` extra, 24 GB of memory, 20 GB of disk, and an otherwise idle m
 Naming cases runs only those, and leaves the docs alone.
 """
 
-import argparse
 import json
 import os
 import platform
@@ -20,12 +19,11 @@ import psutil
 
 from benchmarks.cases import CASES
 from benchmarks.contestants import PEERS
-from benchmarks.publishing import ROOT, publish, table
+from benchmarks.publishing import ENVIRONMENT, ROOT, cell, data_folder, publish, table, verdict
 
 # A peer that is clearly not the fastest is stopped, except in the two main cases.
 PATIENCE = 1.5
 MAIN = ("logistic", "linear")
-ENVIRONMENT = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
 EXAMPLE = ["arr_delay ~ dep_delay + distance + carrier", "examples/flights.parquet", "--cluster", "dest"]
 STATSMODELS_EXAMPLE = """
 import pandas as pd, statsmodels.formula.api as smf
@@ -71,17 +69,9 @@ def run_case(name, folder):
     return results
 
 
-def cell(result):
-    return result.get("failure") or f"{result['seconds']:.3g} s, {result['peak'] / 1e9:.2g} GB"
-
-
 def fastest(results):
     peer = min(PEERS, key=lambda peer: results[peer].get("seconds", np.inf))
     return peer, results[peer]["seconds"] / results["steelyard"]["seconds"]
-
-
-def verdict(met):
-    return "met" if met else "**missed**"
 
 
 def ratio_table(everything):
@@ -145,7 +135,8 @@ def process_table(folder):
 
 def setting():
     packages = ", ".join(
-        f"{name} {version(name)}" for name in ("steelyard", "numpy", "numba", "polars", "pyarrow", *PEERS)
+        f"{name} {version(name)}"
+        for name in ("steelyard", "numpy", "numba", "polars", "pyarrow", *PEERS, "rapidstats", "scipy", "scikit-learn")
     )
     described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     processor = described.partition("model name")[2].partition("\n")[0].strip(": \t") or platform.machine()
@@ -155,15 +146,10 @@ def setting():
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", help=", ".join(CASES))
-    parser.add_argument("--data", type=Path, default=ROOT / "benchmarks" / "data", help="where the inputs are kept")
-    arguments = parser.parse_args()
-    folder = arguments.data.absolute()
-    folder.mkdir(exist_ok=True)
-    everything = {name: run_case(name, folder) for name in arguments.cases or CASES}
+    folder, cases = data_folder(__doc__, CASES)
+    everything = {name: run_case(name, folder) for name in cases or CASES}
     print(ratios := ratio_table(everything))
-    if arguments.cases:
+    if cases:
         return
     peers = [[CASES[name].title, *(cell(results[peer]) for peer in PEERS)] for name, results in everything.items()]
     sections = {
@@ -182,6 +168,8 @@ def main():
             [CASES[name].title, cell(results["steelyard"]), f"{peer}: {cell(results[peer])}", f"{ratio:.0f}x"]
         )
     publish("README.md", "headline", table(["job", "steelyard", "fastest peer", "ratio"], headline))
+    for module in (["benchmarks.intervals", "--data", str(folder)], ["benchmarks.large_blb"]):
+        subprocess.run([sys.executable, "-m", *module], cwd=ROOT, env=ENVIRONMENT, check=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Times one contestant on one case, in a process of its own, and prints the result as JSON."""
 
 import json
-import resource
 import sys
 import time
 import warnings
@@ -10,6 +9,7 @@ import polars as pl
 
 from benchmarks.cases import CASES
 from benchmarks.contestants import CONTESTANTS, Unsupported
+from benchmarks.publishing import peak_bytes
 
 # Short jobs are repeated, and the best time kept, until this much time has gone.
 BUDGET_SECONDS = 8
@@ -33,7 +33,7 @@ def main(case_name, contestant, folder, copies):
             slopes, errors = fit(case, data)
             times.append(time.perf_counter() - start)
             if len(times) == 1:
-                peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+                peak = peak_bytes()
     except Unsupported as reason:
         return {"failure": str(reason)}
     return {"seconds": min(times), "peak": peak, "slopes": slopes.tolist(), "errors": errors.tolist()}

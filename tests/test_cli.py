@@ -119,3 +119,31 @@ def test_progress_shows_on_a_terminal_only(monkeypatch, capfd, frame):
         sy.fit("y ~ x", frame)
         monkeypatch.undo()
         assert b"Fitting, pass" in screen.read(4096)
+
+
+def test_estimate_matches_python(tmp_path):
+    options = [
+        "--by",
+        "origin",
+        "--by",
+        "date(time_hour) > '2013-07-01'",
+        "--cluster",
+        "tailnum",
+        "--where",
+        "hour > 6",
+    ]
+    options += ["--also", "late = mean(arr_delay >= 15)", "--contrast", "JFK,true", "EWR,false", "--ratio"]
+    printed = json.loads(run("estimate", "median(air_time)", FLIGHTS, *options, "--json").stdout)
+    statistics = {"median(air_time)": "median(air_time)", "late": "mean(arr_delay >= 15)"}
+    result = sy.estimate(statistics, FLIGHTS, by=options[1:4:2], cluster="tailnum", where="hour > 6")
+    assert (printed["rows_used"], printed["notes"]) == (result.rows_used, result.notes)
+    assert printed["table"] == result.table().to_dicts()
+    assert printed["contrasts"] == result.contrast(("JFK", True), ("EWR", False), ratio=True).table().to_dicts()
+
+    table, image = tmp_path / "table.parquet", tmp_path / "plot.pdf"
+    text = run("estimate", "median(air_time)", FLIGHTS, *options, "-o", table, "--plot", image).stdout
+    assert pl.read_parquet(table).equals(result.table()) and image.read_bytes().startswith(b"%PDF")
+    assert "clustered by tailnum" in text and "JFK, True / EWR, False: late" in text
+    for mistake in (["-o", FLIGHTS], ["--plot", tmp_path / "a.txt"], ["--ratio"], ["--contrast", "a", "b"]):
+        result = run("estimate", "mean(distance)", FLIGHTS, *mistake, status=2)
+        assert not result.stdout and len(result.stderr.splitlines()) == 1

@@ -158,7 +158,7 @@ class GLMProblem:
         for panel, own in _paired(panels, weights):
             terms = self.family.terms(panel.y, panel.eta)
             information = terms.information * panel.weights * own
-            squares += own @ (terms.score * panel.weights) ** 2
+            squares += float(own @ (terms.score * panel.weights) ** 2)
             if rough:
                 scaled = panel.dense * np.sqrt(information, dtype=np.float32)[:, None]
                 gram.lower += scaled.T @ scaled
