@@ -364,3 +364,39 @@ def test_the_default_subset_grows_with_the_coefficients():
     found, robust = (sy.fit("y ~ .", data, family="binomial", inference=name) for name in ("blb", "robust"))
     assert "of 21,100 rows" in found.inference
     assert (found.table()["std_error"] / robust.table()["std_error"]).mean() == pytest.approx(1, abs=0.02)
+
+
+@pytest.mark.parametrize("inference", RESAMPLING)
+@pytest.mark.parametrize("design", [{}, {"by": "event"}, {"by": "h == 'u'", "strata": "h"}], ids=str)
+def test_a_total_varies_with_the_rows_that_it_happens_to_have(large, inference, design):
+    frame = large[::20].with_columns(z=10 + pl.col("z") + 9 * (pl.col("h") == "v"))
+    frame = frame if design else frame.with_columns(pl.when(pl.col("k") > 1).then("z"))
+    exact, drawn = (sy.estimate("sum(z)", frame, inference=name, **design).table() for name in ("auto", inference))
+    ratios = drawn["std_error"] / exact["std_error"]
+    # Poisson draws leave out that the groups' sizes add up to a fixed number.
+    assert ((ratios > 0.9) & (ratios < (1.6 if design == {"by": "event"} else 1.1))).all()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_clusters_too_large_for_memory_give_no_false_confidence(large, seed):
+    options = {"cluster": "site", "memory_limit": "2MB", "inference": "blb", "seed": seed}
+    named, own = (row(sy.estimate(statistic, large, **options)) for statistic in ("mean(y)", mean))
+    assert (named["estimate"], named["lower"], own["estimate"]) == (pytest.approx(large["y"].mean()), None, None)
+    assert "Raise memory_limit" in named["note"] and "Raise memory_limit" in own["note"]
+    assert "in place of blb" in sy.fit("y ~ x", large, **options).inference
+
+
+@pytest.mark.parametrize("inference", ["blb", "bootstrap"])
+def test_a_few_rows_of_a_large_table_are_held_whole(large, inference):
+    for verb, subject in ((sy.estimate, "mean(y)"), (sy.fit, "y ~ x")):
+        found = verb(subject, large, where="z < 1.03", memory_limit="1MB", inference=inference)
+        assert_same_table(found, verb(subject, large.filter(pl.col("z") < 1.03), inference=inference), 0.1)
+
+
+def test_a_row_with_half_the_count_cannot_be_pieced_together():
+    def spread(frame, weights):
+        return np.cov(frame["y"], aweights=weights, ddof=0)
+
+    data = {"y": np.append(1.0, np.random.default_rng(0).normal(size=99_999)), "n": np.append(10**5, np.ones(99_999))}
+    found = row(sy.estimate(spread, data, frequency_weights="n", memory_limit="4MB", diagnostic=False))
+    assert found["estimate"] is None and "Raise memory_limit" in found["note"]

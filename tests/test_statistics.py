@@ -282,3 +282,30 @@ def test_a_large_offset_costs_no_digits(rows):
     near, far = (sy.estimate(statistics, data, by="g").table() for data in (frame, far))
     for column in ("estimate", "std_error"):
         np.testing.assert_allclose(far[column], near[column], rtol=0.01, atol=1e-6)
+
+
+def test_groups_of_very_different_sizes_keep_their_own_digits():
+    g = np.arange(300_000) % 3
+    x = np.choose(g, [1e12, 1e-3, 0]) * np.random.default_rng(0).uniform(1, 2, len(g))
+    table = sy.estimate("mean(x)", {"x": x, "g": g}, by="g").table()
+    np.testing.assert_allclose(table["estimate"], [x[g == k].mean() for k in range(3)], 1e-13)
+    assert table["lower"][2] is None
+
+
+@pytest.mark.parametrize(
+    ("size", "options"), [(3, {}), (3, {"frequency_weights": "f"}), (30, {"frequency_weights": "f"})]
+)
+@pytest.mark.parametrize("strata", ["h", None])
+def test_buckets_are_fair_to_small_strata_and_uneven_counts(monkeypatch, size, options, strata):
+    rows = 210_000 if strata else 1500
+    place, h = np.arange(rows) % size, np.arange(rows) // size
+    data = {"x": place + 30 * np.sin(h) * bool(strata), "h": h, "f": np.maximum(1000 // (1 + place) ** 2, 1)}
+    errors = []
+    for held in (10**6, 1000):
+        monkeypatch.setattr(estimation, "_SHARD_ROWS", held)
+        errors.append(sy.estimate(["mean(x)", "sum(x)"], data, strata=strata, **options).table()["std_error"])
+    np.testing.assert_allclose(*errors, rtol=0.04)
+
+
+def test_counts_too_large_to_add_one_to():
+    assert row(sy.estimate("median(x)", {"x": range(15), "n": [3e15] * 15}, frequency_weights="n"))["estimate"] == 7

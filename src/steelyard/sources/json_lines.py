@@ -1,5 +1,6 @@
 """JSON Lines, in runs of whole lines. Polars would map the whole file into memory."""
 
+import codecs
 import io
 import json
 from collections.abc import Collection, Iterator, Sequence
@@ -37,7 +38,7 @@ class JsonLinesReader(TextReader):
         compression = "gzip" if self.file.path.suffix.lower() == ".gz" else None
         with io.BufferedReader(pa.input_stream(self.file.path, compression)) as stream:
             while run := stream.read(size):
-                yield run + stream.readline()
+                yield run.removeprefix(codecs.BOM_UTF8) + stream.readline()
 
     def _head(self, columns: Sequence[str]) -> pl.DataFrame:
         return pl.read_ndjson(next(self._runs(1 << 16)), schema=dict.fromkeys(columns, pl.String))

@@ -79,11 +79,13 @@ def add_up(codes: Codes, values: Floats, count: int) -> Floats:
 class Tally:
     """For each cell, its weight and the weighted sums of `count` fields.
 
-    If `centred`, the first field is summed less `shift`, a typical value of it, and so rounds less.
+    If `centred`, the first field is summed less a value from its own group, in `shifts`. It then rounds less, and
+    a constant not at all.
     """
 
     def __init__(self, batches: Batches, fields: Fields, count: int, centred: bool = False) -> None:
-        self.shift, self._shift_is_open = 0.0, centred
+        self.shifts, self._unshifted = np.zeros(batches.groups), np.full(batches.groups, centred)
+        self._centred = centred
         self._cell_group, self._groups, self._fields = batches.cell_group, batches.groups, fields
         # Lines that lay a power of two apart would compete for the same places in the cache.
         self.sums = np.zeros((1 + count, len(batches.cell_group) + 8))[:, :-8]
@@ -94,25 +96,41 @@ class Tally:
         self.add(batch, self._fields(batch))
 
     def add(self, batch: Batch, fields: Sequence[Floats]) -> None:
-        if self._shift_is_open and len(batch):
-            some = np.sort(fields[0][:: -(-len(batch) // 101)])
-            self.shift, self._shift_is_open = float(some[len(some) // 2]), False
-        _add(batch.cell, batch.weight, fields, self.sums, self.shift)
+        shift = 0.0
+        if self._centred:
+            self._choose_shifts(batch.group, fields[0])
+            if self._groups == 1:
+                shift = float(self.shifts[0])
+            else:
+                fields = [fields[0] - self.shifts[batch.group], *fields[1:]]
+        _add(batch.cell, batch.weight, fields, self.sums, shift)
         if batch.cell_weight is not None:
             self._apart = np.zeros_like(self.sums) if self._apart is None else self._apart
-            _add(batch.cell, batch.cell_weight, fields, self._apart, self.shift)
+            _add(batch.cell, batch.cell_weight, fields, self._apart, shift)
         if batch.weight is not None:
             self._sizes = np.zeros((2, self._groups)) if self._sizes is None else self._sizes
             _add(batch.group, None, [] if batch.counts is None else [batch.counts], self._sizes)
             if batch.counts is None:
                 self._sizes[1] = self._sizes[0]
 
+    def _choose_shifts(self, group: Codes, values: Floats) -> None:
+        if not self._unshifted.any() or not len(values):
+            return
+        if self._groups == 1:
+            some = np.sort(values[:: -(-len(values) // 101)])
+            self.shifts[0], self._unshifted[0] = some[len(some) // 2], False
+            return
+        new = np.flatnonzero(self._unshifted[group])
+        self.shifts[group[new]], self._unshifted[group[new]] = values[new], False
+
     def merge(self, other: Self) -> None:
-        if self._shift_is_open:
-            self.shift, self._shift_is_open = other.shift, other._shift_is_open
-        for sums in (other.sums, other._apart) if other.shift != self.shift else ():
-            if sums is not None:
-                sums[1] += (other.shift - self.shift) * sums[0]
+        if self._centred:
+            self.shifts = np.where(self._unshifted, other.shifts, self.shifts)
+            self._unshifted &= other._unshifted
+            gaps = (other.shifts - self.shifts)[self._cell_group]
+            for sums in (other.sums, other._apart):
+                if sums is not None:
+                    sums[1] += gaps * sums[0]
         self.sums += other.sums
         for name in ("_apart", "_sizes"):
             mine, theirs = getattr(self, name), getattr(other, name)

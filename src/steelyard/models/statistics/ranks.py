@@ -22,7 +22,8 @@ def binomial_point(share: float, trials: Floats, chance: float) -> Floats:
     """The least count of successes whose cumulative probability reaches `share`."""
     distinct, places = np.unique(trials, return_inverse=True)
     low, high = np.zeros(len(distinct)), distinct
-    while (open_ := low < high).any():
+    for _ in range(int(distinct.max(initial=0)).bit_length() + 1):
+        open_ = low < high
         middle = np.floor((low + high) / 2)
         reached = special.betainc(np.maximum(distinct - middle, 1), middle + 1, 1 - chance) >= share
         low, high = np.where(open_ & ~reached, middle + 1, low), np.where(open_ & reached, middle, high)

@@ -116,14 +116,8 @@ class F1(_OfSums):
 
 
 def _mean(batches: Batches, column: int) -> Plan[Found]:
-    """Summed about a value from the data, so that a constant comes out exactly."""
-    if (held := batches.held) is None or batches.groups == 1:
-        tally = yield from batches.tally(lambda batch: [batch.values[column]], 1, centred=True)
-        centres = np.full(batches.groups, tally.shift)
-    else:
-        centres = np.zeros(batches.groups)
-        centres[held.group] = held.values[column]
-        tally = yield from batches.tally(lambda batch: [less(batch.values[column], centres, batch)], 1)
+    tally = yield from batches.tally(lambda batch: [batch.values[column]], 1, centred=True)
+    centres = tally.shifts
 
     def value(sums: Floats, group: Codes) -> Floats:
         return centres[group] + sums[1] / sums[0]

@@ -79,5 +79,7 @@ class Shares:
 
     stratum: Codes
     bucket_share: Floats
+    bucket_rest: Floats
+    """The share of a bucket's variance that is left once its stratum's mean is taken off."""
     units: Floats
     """In each stratum."""

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from steelyard.contracts.arrays import Codes, Floats
+from steelyard.contracts.arrays import Codes, Flags, Floats
 from steelyard.kernels import loops
 from steelyard.kernels.keys import KeyIndex
 from steelyard.models.statistics.aggregate import Found
@@ -29,47 +29,52 @@ class Cells:
 
 
 class Jackknife:
-    """Its entries are the cells that have rows; and, given `shares`, one more for each group in each of its strata,
-    which stands for all the cells there that have none."""
+    """Its entries are the cells. Where those are units and `shares` is given, each group has one more entry in each
+    of its strata, which stands for all the units there that lie outside the group."""
 
     def __init__(self, cells: Cells, tally: Tally, shares: Shares | None) -> None:
         self._groups, self._shares = len(tally.rows), shares
         filled = tally.sums[0] > 0
-        self._used = slice(None) if filled.all() else np.flatnonzero(filled)
-        self.group, self._bucket = cells.group[self._used], cells.bucket[self._used]
-        self.copies = None if cells.copies is None else cells.copies[self._used]
-        self.filled = len(self.group)
-        self.units = self.by_group(np.ones(self.filled))
-        """The cells with rows in each group."""
         # Counted rows enter a bucket by the root of their count. That keeps the variance, but not a mean of zero.
         self._off_centre = cells.pooled and tally.left_out is not tally.sums
+        every = filled.all() or self._off_centre or (cells.pooled and shares is not None)
+        self._used = slice(None) if every else np.flatnonzero(filled)
+        self.group, self._bucket = cells.group[self._used], cells.bucket[self._used]
+        self.copies = None if cells.copies is None else cells.copies[self._used]
+        self.cells = len(self.group)
+        self.units = self.by_group(filled[self._used].astype(float))
+        """The cells with rows in each group."""
         self._pair, self._pair_group = self.group, np.arange(self._groups, dtype=np.uint32)
         self._spare = np.ones(1)
         if shares is None:
-            self._fraction = self.of_groups(1 / self.units)
+            self._fraction = self.of_groups(1 / self.by_group(np.ones(self.cells)))
+            self._rest = 1 - self._fraction
         else:
-            self._add_empty_cells(shares, cells.pooled)
+            self._within_strata(shares, cells.pooled, filled[self._used])
         # A unit that is alone in its stratum is simply left out, which errs on the wide side.
-        self._fraction = np.where(self._fraction < 1 - 1e-9, self._fraction, 0.0)
+        alone = ~(self._rest > 1e-9)
+        self._fraction, self._rest = np.where(alone, 0.0, self._fraction), np.where(alone, 1.0, self._rest)
 
-    def _add_empty_cells(self, shares: Shares, pooled: bool) -> None:
+    def _within_strata(self, shares: Shares, pooled: bool, filled: Flags) -> None:
         strata, count = shares.stratum[self._bucket], len(shares.units)
         self._pair_stratum = np.zeros(self._groups, np.uint32)
         if count > 1:
             pairs = KeyIndex(self.group.astype(np.uint64) * np.uint64(count) + strata)
             self._pair = pairs.numbers
             self._pair_group, self._pair_stratum = (part.astype(np.uint32) for part in divmod(pairs.keys, count))
-        pairs_count, own = len(self._pair_group), self._pair_stratum
-        fraction = shares.bucket_share[self._bucket] if pooled else 1 / shares.units[strata]
-        cells = (add_up(shares.stratum, np.sign(shares.bucket_share), count) if pooled else shares.units)[own]
-        whole = add_up(shares.stratum, shares.bucket_share, count)[own] if pooled else 1.0
-        copies = np.ones(self.filled) if self.copies is None else self.copies
-        empty = np.maximum(cells - add_up(self._pair, copies, pairs_count), 0)
-        each = np.where(empty > 0, (whole - add_up(self._pair, fraction * copies, pairs_count)) / empty, 1 / cells)
-        self._spare = 1 - self._over_pairs(np.ones(pairs_count)) / self._over_pairs(cells)
-        self._pair = np.append(self._pair, np.arange(pairs_count, dtype=np.uint32))
-        self.group = np.append(self.group, self._pair_group)
-        self._fraction, self.copies = np.append(fraction, each), np.append(copies, empty)
+        pair_count = len(self._pair_group)
+        cells = add_up(shares.stratum, np.sign(shares.bucket_share), count) if pooled else shares.units
+        met = np.sign(add_up(self._pair, filled.astype(float), pair_count))
+        self._spare = 1 - self._over_pairs(met) / self._over_pairs(met * cells[self._pair_stratum])
+        if pooled:
+            self._fraction, self._rest = shares.bucket_share[self._bucket], shares.bucket_rest[self._bucket]
+            return
+        copies = np.ones(self.cells) if self.copies is None else self.copies
+        outside = np.maximum(cells[self._pair_stratum] - add_up(self._pair, copies, pair_count), 0)
+        self._pair = np.append(self._pair, np.arange(pair_count, dtype=np.uint32))
+        self.group, self.copies = np.append(self.group, self._pair_group), np.append(copies, outside)
+        self._fraction = 1 / cells[np.append(strata, self._pair_stratum)]
+        self._rest = 1 - self._fraction
 
     def _over_pairs(self, values: Floats) -> Floats:
         return add_up(self._pair_group, values, self._groups)
@@ -93,18 +98,18 @@ class Jackknife:
         if self._shares is not None and len(self._shares.units) > 1:
             in_strata = np.array([add_up(self._pair, line[self._used], pairs) for line in tally.sums])[:, self._pair]
         sums = np.zeros((len(totals), len(self.group)))
-        sums[:, : self.filled] = self.of_cells(tally.left_out)
+        sums[:, : self.cells] = self.of_cells(tally.left_out)
         sums -= self._fraction * in_strata
-        sums /= self._fraction - 1
+        sums /= -self._rest
         sums += totals
         return found.value(sums, self.group)
 
     def parts(self, estimates: Floats, replicates: Floats) -> Floats:
         """What each entry adds to its group's estimate. Their squares add up to the variance."""
-        parts = (self.of_groups(estimates) - replicates) * np.sqrt(1 - self._fraction)
+        parts = (self.of_groups(estimates) - replicates) * np.sqrt(self._rest)
         if self._off_centre:
-            copies, pairs = np.ones(len(parts)) if self.copies is None else self.copies, len(self._pair_group)
-            parts -= (add_up(self._pair, parts * copies, pairs) / add_up(self._pair, copies, pairs))[self._pair]
+            pairs = len(self._pair_group)
+            parts -= (add_up(self._pair, parts, pairs) / np.bincount(self._pair, minlength=pairs))[self._pair]
         return parts
 
     def degrees_of_freedom(self, bases: Sequence[Floats]) -> Floats:
@@ -118,16 +123,16 @@ class Jackknife:
 
     def sketch(self, parts: Floats, width: int) -> Floats:
         """The parts of each group added into `width` buckets, which mean the same in all groups."""
-        sketch, own = np.zeros((self._groups, width)), parts[: self.filled]
-        if (shares := self._shares) is not None:
+        sketch, own = np.zeros((self._groups, width)), parts[: self.cells]
+        if (shares := self._shares) is not None and len(parts) > self.cells:
             # Every unit is first taken to be empty, and those with rows are then put right.
-            rates = parts[self.filled :] / np.where(self._fraction > 0, self._fraction, np.inf)[self.filled :]
-            own = own - rates[self._pair[: self.filled]] * self._fraction[: self.filled]
+            rates = parts[self.cells :] / np.where(self._fraction > 0, self._fraction, np.inf)[self.cells :]
+            own = own - rates[self._pair[: self.cells]] * self._fraction[: self.cells]
             strata, columns = len(shares.units), np.arange(len(shares.stratum)) % width
             loads = sparse.csr_array((rates, (self._pair_group, self._pair_stratum)), (self._groups, strata))
             sketch += (
                 loads @ sparse.csr_array((shares.bucket_share, (shares.stratum, columns)), (strata, width))
             ).toarray()
-        own = own if self.copies is None else own * np.sqrt(self.copies[: self.filled])
+        own = own if self.copies is None else own * np.sqrt(self.copies[: self.cells])
         loops.add_by_two_codes(self.group, self._bucket % np.uint32(width), own, sketch)
         return sketch - sketch.mean(1, keepdims=True)

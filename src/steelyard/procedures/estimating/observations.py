@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, Self
 
@@ -178,13 +178,15 @@ class Account:
         buckets = self._observer.buckets
         stratum, units = buckets.stratum, buckets.clusters_in_strata
         if buckets.of_clusters is not None and units is not None:
-            return Shares(stratum, np.bincount(buckets.of_clusters) / units[stratum], units)
+            share = np.bincount(buckets.of_clusters) / units[stratum]
+            return Shares(stratum, share, 1 - share, units)
         units = add_up(stratum, self._sizes[0], int(stratum[-1]) + 1)
-        shares = Shares(stratum, self._sizes[1] / units[stratum], units)
-        if "cluster" not in buckets.population.structure.roles:
-            return shares
-        # Clusters that are too many to list are taken to be as many as the rows, which errs on the wide side.
-        return replace(shares, bucket_share=np.full(len(stratum), 1 / len(stratum)))
+        even = 1 / np.bincount(stratum)[stratum]
+        if "cluster" in buckets.population.structure.roles:
+            # Clusters that are too many to list are taken to be as many as the rows, which errs on the wide side.
+            return Shares(stratum, even, 1 - even, units)
+        # On average over the hashing, which may put all the rows of a small stratum into one bucket.
+        return Shares(stratum, self._sizes[1] / units[stratum], (1 - even) * (1 - 1 / units[stratum]), units)
 
 
 def _kinds_of_value(values: Floats) -> int:

@@ -19,14 +19,14 @@ _LONGEST_SPACING = 4.0
 
 def too_heavy(jackknife: Jackknife, parts: Floats, bases: list[Floats], rows: Floats) -> Flags:
     """By group. A part that is large because its cell is large does not count: the degrees of freedom see to that."""
-    heavy, parts = np.zeros(len(rows), bool), parts[: jackknife.filled]
+    heavy, parts = np.zeros(len(rows), bool), parts[: jackknife.cells]
     squares = parts * parts
     suspects = jackknife.units >= _LEAST_CELLS
     if suspects.any():
         suspects &= jackknife.by_group(squares) ** 2 < _FEW_CELLS * jackknife.by_group(squares * squares)
     if not suspects.any():
         return heavy
-    group = jackknife.group[: jackknife.filled]
+    group = jackknife.group[: jackknife.cells]
     sizes = np.max([base * (jackknife.units / jackknife.by_group(base))[group] for base in bases], axis=0)
     cells = np.flatnonzero(suspects[group])
     scaled = (parts / np.maximum(sizes, 0.5))[cells]

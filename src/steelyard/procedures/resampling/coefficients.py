@@ -34,7 +34,8 @@ def draw_for(refit: Refit, roles: Roles, share: float, options: Options, workspa
     structure = Structure((), {role: roles[role] for role in ("cluster", "frequency_weights") if role in roles})
     sizes = replace(Sizes.fitting(table, refit.columns, workspace), most_chunks=1)
     if options.inference == "blb":
-        sizes = replace(sizes, chunk=share * rows, most_chunks=options.subsets or _CHUNKS)
+        # A fit holds its rows in half the bytes that they are read in.
+        sizes = replace(sizes, chunk=2 * sizes.whole, share=share, most_chunks=options.subsets or _CHUNKS)
     marker = Marker(structure, table.schema)
     return draw_pools(table, refit.columns, marker, Population.whole(structure, rows), sizes, options.seed, workspace)
 
@@ -69,12 +70,19 @@ class Resampled(Inference):
         size = units**options.gamma if options.gamma else max(units**GAMMA, _UNITS_A_COEFFICIENT * solution.rank)
         while solution.refit:
             drawn = yield from draw_for(solution.refit, self._roles, min(size / units, 1), options, self._workspace)
-            found = (yield from replicate(solution.refit, drawn, options, size)) if drawn.pools[0].chunks else None
+            pool = drawn.pools[0]
+            # Memory may allow only subsets that are too small.
+            cramped = (
+                options.inference != "bootstrap"
+                and not pool.whole
+                and not units / pool.scales.max(initial=1) > 0.2 * min(size, units)
+            )
+            found = None if cramped or not pool.chunks else (yield from replicate(solution.refit, drawn, options, size))
             drawn.store.discard()
             if found and (uncertainty := self._uncertainty(solution, fallback, found)):
                 return uncertainty
             size *= _GROWTH
-            if options.gamma or options.inference == "bootstrap" or 2 * size > units:
+            if options.gamma or options.inference == "bootstrap" or 2 * size > units or cramped:
                 break
         reason = f"in place of {options.inference}, whose resamples have too few rows for some term"
         return replace(fallback, method=f"{fallback.method}, {reason}")

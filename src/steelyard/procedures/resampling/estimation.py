@@ -76,6 +76,9 @@ class Resampling:
         plain = replace(self.options, inference="none")
         findings = yield from Estimation(statistics, self.table, self.population, plain, self.workspace).plan()
         marker = statistics.marker(self.population.structure, self.table.schema)
+        if any(statistic.is_total for statistic in statistics.statistics):
+            # Which rows are missing is a matter of chance, and a total depends on it.
+            marker = replace(marker, needs=((),))
         drawn = yield from self._draw((), marker, _CHUNKS_FOR_STATISTICS)
 
         def build(frames: Iterator[pl.DataFrame]) -> Problem:
@@ -135,7 +138,16 @@ class Resampling:
         poisson = self.options.draws == "poisson" if self.options.draws else len(drawn.pools) > 1
         return Resampler(drawn.pools[group], build, self.options, stream(self.options.seed, "group", group), 0, poisson)
 
+    def _fills_its_strata(self, resampler: Resampler) -> bool:
+        """Then the design, and not chance, set the group's size."""
+        if self.population.strata is None or not resampler.pool.whole or not resampler.pool.chunks:
+            return False
+        met = np.flatnonzero(resampler.first().population)
+        return bool(self.population.stratum_rows[met].sum() == resampler.pool.rows)
+
     def _judge(self, resampler: Resampler, estimates: Floats, bias: Floats | None) -> Plan[Judgement]:
+        if resampler.poisson and not self.options.draws and self._fills_its_strata(resampler):
+            resampler = replace(resampler, poisson=False)
         judgement = yield from judge(resampler, estimates, bias, self._unit)
         if self._joint:
             judgement.measures.sketch = (yield from shared_replicates(resampler, len(estimates))).astype(np.float32)

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from steelyard.contracts.arrays import Floats
+from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.plan import Plan, map_tasks
 from steelyard.kernels.hashing import stream, uniforms
 from steelyard.procedures import limits
@@ -20,6 +20,7 @@ _LEAST_SUBSET, _UNITS_A_TERM = 1000, 50
 _JACKKNIFE_SETS = 200
 _UNEVEN_SUBSETS = 48
 _STRAY = 8
+_LEAST_HELD = 100
 _USUAL_INTERVAL = {"bootstrap": "bca", "subsampling": "basic", "m-out-of-n": "basic"}
 
 
@@ -35,7 +36,13 @@ def judge(resampler: Resampler, estimates: Floats, bias: Floats | None, unit: st
     """`bias` is what had to be taken off an estimate that was pieced together from chunks."""
     options, terms = resampler.options, len(estimates)
     measures, every = Measures.of(estimates, np.full(terms, resampler.pool.rows)), np.ones(terms, bool)
-    if options.inference == "none" or np.isnan(measures.estimate).all():
+    if np.isnan(measures.estimate).all() and resampler.pool.whole:
+        return Judgement(measures)
+    if not resampler.pool.whole and not (resampler.pool.chunks and resampler.first().sample.count >= _LEAST_HELD):
+        measures.note[:] = None
+        _refuse_for_memory(measures, every, f"too few {unit}s fit in memory at once", pieced=bias is not None)
+        return Judgement(measures)
+    if options.inference == "none":
         return Judgement(measures)
     chunk = resampler.first()
     units = chunk.population.sum()
@@ -117,18 +124,24 @@ def _acceleration(chunk: Chunk) -> Plan[Floats]:
     return limits.skew_of((values.mean(0) - values).T) / 6
 
 
+def _refuse_for_memory(measures: Measures, terms: Flags, reason: str, pieced: bool) -> None:
+    """An estimate that was pieced together from such chunks is no better than its interval."""
+    measures.withhold(terms, f"{reason}. Raise memory_limit")
+    measures.estimate[terms & pieced] = np.nan
+
+
 def _check(measures: Measures, replicates: Replicates, bias: Floats | None) -> None:
     undefined = (~np.isfinite(replicates.roots)).mean(0)
     note = "it is undefined in {:.1%} of the resamples: it rests on too few rows"
     measures.withhold(undefined > 0, note.format, undefined)
     rounding = 1e-11 * np.abs(measures.estimate)
+    if bias is not None:
+        biased = np.abs(bias) > 2 * measures.error + rounding
+        _refuse_for_memory(measures, biased, "on the rows that fit in memory it is too biased", pieced=True)
     if replicates.scheme == "blb":
         gaps = np.abs([batch.centre - measures.estimate for batch in replicates.batches]).max(0)
         stray = gaps > _STRAY * measures.error * np.sqrt(replicates.population / replicates.size) + rounding
         measures.withhold(stray, "subsets are too small to show how it varies. Raise gamma, or use the bootstrap")
-    if bias is not None:
-        biased = np.abs(bias) > 2 * measures.error + rounding
-        measures.withhold(biased, "on the rows that fit in memory it is too biased for an interval. Raise memory_limit")
     measures.remark(
         measures.error <= rounding / 1000, "no resample differs from the rest, so the interval has no width"
     )

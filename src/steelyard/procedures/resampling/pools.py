@@ -6,7 +6,7 @@ is a fair sample of the group, or in stretches of time.
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -38,6 +38,8 @@ class Sizes:
     chunk: float
     most_chunks: float = np.inf
     """Rows that fall into further chunks are not kept."""
+    share: float = 1.0
+    """The most of a group that a chunk should hold."""
 
     @classmethod
     def fitting(cls, table: Table, columns: Sequence[str], workspace: Workspace) -> "Sizes":
@@ -138,7 +140,7 @@ def draw_pools(
     """The frames hold `columns`, the marker's own, and positions."""
     columns = tuple(dict.fromkeys([*columns, *marker.columns]))
     rows, times, timed = population.group_rows, np.empty(0), "time" in marker.structure.roles
-    splits = np.where(rows > sizes.whole, np.maximum(rows / sizes.chunk, 1), 1.0)
+    splits = np.where(rows > sizes.whole, np.maximum(rows / sizes.chunk, 1 / sizes.share), 1.0)
     if timed and splits.max() > 1:
         count = int(np.ceil(rows[splits > 1].sum() / sizes.chunk))
         times = np.array((yield from quantiles(_times(table, marker), (np.arange(1, count) / count).tolist())))
@@ -151,6 +153,12 @@ def draw_pools(
     dealing, store = _Dealing(marker, population, stream(seed, "chunks"), splits, firsts, times), Store(workspace)
     view = View(table, (*columns, POSITION), lambda frame: frame)
     dealt = yield from summarise(view, lambda: _Deal(dealing, store), "Drawing subsets")
+    counted = dealt.groups[0]
+    if ((splits > np.diff(firsts)) & ((counted < rows / 2) | (counted <= sizes.whole))).any():
+        # Rows were let go on a count from before any filter.
+        store.discard()
+        population = replace(population, group_rows=counted)
+        return (yield from draw_pools(table, columns, marker, population, sizes, seed, workspace))
     dealt.partition.flush()
     pools = [
         _pool(dealt, group, range(*firsts[group : group + 2]), sizes, row_bytes(table, columns))
@@ -172,7 +180,7 @@ def _pool(dealt: _Deal, group: int, shards: range, sizes: Sizes, row_size: int) 
     """Filters and missing values may have left the shards small enough to join."""
     (rows, weight), heights = dealt.groups[:, group], dealt.shards[0, shards]
     whole = bool(heights.sum() == rows <= sizes.whole)
-    join = len(shards) if whole else max(int(sizes.chunk // max(heights.mean(), 1)), 1)
+    join = len(shards) if whole else max(int(min(sizes.chunk, sizes.share * rows) // max(heights.mean(), 1)), 1)
     runs = np.array_split(np.array(shards), -(-len(shards) // join))
     chunks = [run.tolist() for run in runs if dealt.shards[0, run].sum()]
     held = np.array([dealt.shards[:, chunk].sum(1) for chunk in chunks]).reshape(-1, 2)

@@ -127,10 +127,9 @@ class Sample:
         return self._select(self._shuffled[start : start + size], key)
 
     def halves(self) -> list["Sample"]:
-        if self.copies is None:
-            return [self._select(half, self.key) for half in np.array_split(self._shuffled, 2)]
-        first = _generator(self.key).binomial(self.copies.astype(np.int64), 0.5)
-        return [self._with_copies(half, self.key) for half in (first, self.copies - first)]
+        """A unit keeps all its copies, as it does when rows are dealt into chunks."""
+        halves = map(np.sort, np.array_split(self._shuffled, 2))
+        return [self._select(half, self.key, None if self.copies is None else self.copies[half]) for half in halves]
 
     def pick(self, number: int, size: int, again: bool) -> "Sample":
         """A fresh random sample, in which a unit may come `again` or not."""

@@ -10,12 +10,13 @@ from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
+from scipy import special
 
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, counted
 from steelyard.contracts.plan import Plan, map_tasks
 from steelyard.contracts.workspace import format_bytes
-from steelyard.kernels.hashing import stream
+from steelyard.kernels.hashing import stream, uniforms
 from steelyard.models.contract import Problem, Solved
 from steelyard.procedures.options import Options
 from steelyard.procedures.resampling.pools import Pool
@@ -182,8 +183,14 @@ class Resampler:
     def _picks(self, chunk: Chunk, solved: Solved, scheme: str, start: int, stop: int) -> Batch:
         again, held, population = scheme == "m-out-of-n", chunk.sample.size, chunk.population.sum()
         size = min(self.subset_size(chunk), int(held if again else held / 2))
-        values = [chunk.solve(chunk.sample.pick(number, size, again)).values for number in range(start, stop)]
-        scale = np.sqrt(size / population / (1.0 if again else 1 - size / held))
+        unpicked, values = 1.0 if again else 1 - size / held, []
+        for number in range(start, stop):
+            # Where the size of the group is a matter of chance, so is that of a sample from it.
+            luck = self.poisson * special.ndtri(uniforms(stream(self.key, "size", number), 1)[0])
+            drawn = int(np.clip(round(size + luck * np.sqrt(size * unpicked)), 1, held))
+            sample = chunk.sample.pick(number, drawn, again)
+            values.append(chunk.problem.at(sample.rows, sample.weights(chunk.population * drawn / size)).values)
+        scale = np.sqrt(size / population / unpicked)
         return Batch((np.array(values) - solved.values) * scale, solved.values, size, population)
 
     def _bag(self, started: float, least: int) -> Plan[Replicates]:
