@@ -46,7 +46,9 @@ def test_each_statistic_drops_its_own_missing_rows_together():
     }
     result = sy.estimate(["sum(a) / sum(b)", "sum(a)", "sum(b)"], data)
     assert result.table()["estimate"].to_list() == [1, 4, 11] and result.counts()["rows"].to_list() == [1, 2, 3]
-    assert (result.rows_used, result.rows_dropped) == (4, {"lack a": 1})
+    assert (result.rows_used, result.rows_dropped) == (4, {"are left out of every statistic": 1})
+    assert "Rows left out of sum(a): 2 that lack a, 1 that have an infinite or undefined a" in result.notes
+    assert row(sy.estimate("count(t) / count()", data))["estimate"] == 0.8
     assert sy.estimate(["count(t)", "count()", "count(b > 1)"], data).table()["estimate"].to_list() == [4, 5, 2]
 
 
@@ -182,7 +184,7 @@ def test_plots_show_the_numbers_and_keep_text_as_text(frame, tmp_path):
     figure = resampled.plot("convergence", output=tmp_path / "b.png")
     assert figure.axes[0].lines[0].get_ydata()[-1] == row(resampled)["std_error"]
     assert figure._repr_png_()[:4] == (tmp_path / "b.png").read_bytes()[:4] == b"\x89PNG"
-    with pytest.raises(sy.SteelyardError, match="Nothing was resampled"):
+    with pytest.raises(sy.SteelyardError, match="rows were resampled"):
         result.plot("convergence")
 
 
@@ -262,3 +264,13 @@ def test_any_text_gives_a_table_or_a_clear_error(text):
     else:
         assert table.height == 3 and not (table["lower"] > table["upper"]).any()
         assert (table["upper"].is_not_null() | table["note"].is_not_null()).all()
+
+
+def test_strata_narrow_a_quantile_and_are_not_taken_for_a_tail():
+    rng, strata = np.random.default_rng(0), np.arange(2000) % 20
+    medians = np.median(strata + 2 * rng.normal(size=(1000, 2000)), axis=1)
+    found = row(sy.estimate("median(x)", {"x": strata + 2 * rng.normal(size=2000), "s": strata}, strata="s"))
+    assert found["std_error"] == pytest.approx(medians.std(), 0.35)
+    cut = {"x": np.sort(rng.normal(size=1_500_000)), "s": np.arange(1_500_000) // 1500}
+    assert row(sy.estimate("mean(x)", cut, strata="s"))["note"] is None
+    assert "only one cluster: 20" in sy.estimate("mean(s)", {"s": strata}, strata="s", cluster="s").notes[-1]

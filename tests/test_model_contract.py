@@ -14,8 +14,9 @@ from hypothesis import strategies as st
 from pyarrow import feather
 
 import steelyard as sy
+from steelyard.models.contract import RESAMPLING
 from steelyard.sources import forking, table
-from tests.support import FLIGHTS, assert_same_table, make_frame
+from tests.support import FLIGHTS, assert_same_table, assert_terms, by_term, make_frame
 
 EXAMPLES = {
     "GLM": [
@@ -28,12 +29,21 @@ EXAMPLES = {
 PUBLIC = [name for name in sy.__all__ if hasattr(getattr(sy, name), "capabilities")]
 MODELS = [model for name in PUBLIC for model in EXAMPLES.get(name, [])]
 CASES = [
-    (model, {"inference": inference, **clustering})
+    (model, {"inference": inference, **clustering, **({"replicates": 30} if inference in RESAMPLING else {})})
     for model in MODELS
     for inference in model.capabilities.inference
     for clustering in [{}] + [{"cluster": "site"}] * (model.capabilities.clusters and inference in ("auto", "robust"))
 ]
 every_case = pytest.mark.parametrize(("model", "options"), CASES)
+
+
+def assert_same_but_for_chance(first, second, inference, rel=1e-9):
+    """Draws go by a row's position, so the same rows in other places are drawn otherwise."""
+    if inference not in ("buckets", *RESAMPLING):
+        assert_same_table(first, second, rel)
+        return
+    assert_terms(first, "estimate", by_term(second), rel)
+    assert (first.table()["std_error"] / second.table()["std_error"]).mean() == pytest.approx(1, abs=0.25)
 
 
 def test_every_public_model_has_examples():
@@ -58,7 +68,8 @@ def test_blocks_with_no_usable_rows(frame, tmp_path, monkeypatch, model, options
     monkeypatch.setattr(table, "part_target", lambda rows: 1)
     frame.with_columns(w=-1.0).write_parquet(tmp_path / "1.parquet")
     frame.write_parquet(tmp_path / "2.parquet")
-    assert_same_table(sy.fit(model, tmp_path, where="w > 0", **options), sy.fit(model, frame, **options))
+    filtered = sy.fit(model, tmp_path, where="w > 0", **options)
+    assert_same_but_for_chance(filtered, sy.fit(model, frame, **options), options["inference"])
 
 
 @every_case
@@ -66,7 +77,7 @@ def test_counts_equal_repeated_rows(model, options):
     frame = make_frame(300).with_columns(n=pl.col("site") % 4)
     repeated = frame.select(pl.all().gather(pl.int_range(pl.len()).repeat_by("n").explode().drop_nulls()))
     counted, expected = sy.fit(model, frame, frequency_weights="n", **options), sy.fit(model, repeated, **options)
-    assert_same_table(counted, expected, 1e-6)
+    assert_same_but_for_chance(counted, expected, options["inference"], 1e-6)
     assert counted.statistics == pytest.approx(expected.statistics)
 
 

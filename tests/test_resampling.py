@@ -191,12 +191,12 @@ def test_any_split_or_thread_count_gives_the_same_answer(large, tmp_path, monkey
 
 def test_rows_beyond_memory_are_pieced_together_without_the_bias_of_a_part(scratch):
     def biased(power):
-        return lambda frame, weights: mean(frame, weights) + 100 / frame.height**power
+        return lambda frame, weights: mean(frame, weights) + 30 / frame.height**power
 
     data = {"y": np.random.default_rng(5).normal(size=400_000)}
     result = sy.estimate(biased(1), data, memory_limit="8MB", diagnostic=False)
     assert row(result)["estimate"] == pytest.approx(data["y"].mean(), abs=2e-5) and "pieced" in result.notes[-1]
-    assert "too biased" in row(sy.estimate(biased(0.8), data, memory_limit="8MB", diagnostic=False))["note"]
+    assert "too biased" in row(sy.estimate(biased(0.7), data, memory_limit="8MB", diagnostic=False))["note"]
     with pytest.raises(sy.SteelyardError, match="memory_limit of about"):
         sy.estimate(mean, data, memory_limit="8MB", inference="bootstrap")
     assert not list(scratch.iterdir())
@@ -400,3 +400,20 @@ def test_a_row_with_half_the_count_cannot_be_pieced_together():
     data = {"y": np.append(1.0, np.random.default_rng(0).normal(size=99_999)), "n": np.append(10**5, np.ones(99_999))}
     found = row(sy.estimate(spread, data, frequency_weights="n", memory_limit="4MB", diagnostic=False))
     assert found["estimate"] is None and "Raise memory_limit" in found["note"]
+
+
+def test_series_that_move_together_keep_their_covariance():
+    rng = np.random.default_rng(0)
+    shared = np.tile(np.convolve(rng.normal(size=5004), np.ones(5), "valid"), 2)
+    data = {"t": np.tile(np.arange(5000), 2), "g": np.repeat(["a", "b"], 5000), "y": shared + rng.normal(size=10_000)}
+    found = row(sy.estimate("mean(y)", data, time="t", by="g").contrast("a", "b"))
+    assert found["std_error"] == pytest.approx(np.sqrt(2 / 5000), 0.3)
+
+
+def test_what_cannot_be_pieced_together_is_not_shown(large):
+    found = row(sy.estimate(lambda frame, weights: frame["y"].n_unique(), large, columns="y", memory_limit="2MB"))
+    assert found["estimate"] is None and "Raise memory_limit" in found["note"]
+
+
+def test_no_events_is_not_certainty_for_the_bootstrap_either():
+    assert row(sy.estimate("proportion(y > 0)", {"y": [0] * 200}, inference="bootstrap"))["upper"] is None

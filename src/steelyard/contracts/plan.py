@@ -57,7 +57,7 @@ class Pass:
 
 @dataclass(frozen=True)
 class Peek:
-    """Find the first block of a view that has rows. The answer is None if there is none."""
+    """Find a block from near the start of a view that has rows. The answer is None if there is none."""
 
     view: View[Any]
 

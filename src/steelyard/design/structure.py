@@ -62,7 +62,8 @@ class Marked:
     time: Floats | None
     frequency: Floats | None
     sampling: Floats | None
-    dropped: Counter[str]
+    dropped: list[Counter[str]]
+    """For each need, why rows of the frame do not meet it."""
 
 
 def _as_key(value: Value) -> pl.Expr:
@@ -126,10 +127,13 @@ class Marker:
         kept = None if kept is None or kept.all() else kept
         met = [all_of([finite[index] for index in need]) for need in self.needs]
         used = None if any(mask is None for mask in met) else reduce(np.logical_or, filter(_given, met))
-        dropped: Counter[str] = Counter()
-        if (good := all_of([kept, used])) is not None and not good.all():
-            inputs = zip(self._inputs, results, strict=True)
-            dropped = causes_of(frame, ((e, series, role in WEIGHT_ROLES) for (role, e), series in inputs), ~good)
+        causes: dict[Sequence[int], Counter[str]] = {}
+        for need, mask in zip(self.needs, met, strict=True):
+            if need not in causes and (good := all_of([kept, mask])) is not None:
+                places = [*need, *range(len(self.values), len(results))]
+                inputs = ((self._inputs[at][1], results[at], self._inputs[at][0] in WEIGHT_ROLES) for at in places)
+                causes[need] = causes_of(frame, inputs, ~good)
+        dropped = [causes.get(need, Counter()) for need in self.needs]
 
         def only(array: Any) -> Any:
             return array if array is None or kept is None else array[kept]

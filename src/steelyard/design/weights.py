@@ -55,7 +55,7 @@ def check_counts(counts: Floats, text: str) -> Floats:
     if len(fractional):
         raise SteelyardError(
             f"frequency_weights counts rows, but {quoted(text)} includes {fractional[0]:g}. "
-            "Did you mean precision_weights or sampling_weights?"
+            "Did you mean sampling_weights, or for a fit precision_weights?"
         )
     return check_not_negative(counts, f"The weight {quoted(text)}")
 

@@ -28,6 +28,7 @@ T = TypeVar("T")
 _LARGE_SHARE = 1 / 8
 # A Parquet reader holds a page of every column, so wide tables get one reader, not one a thread.
 _WIDE = 200
+_PEEK_ROWS = 6000
 _THREAD_BYTES = 60 * 10**6
 
 
@@ -52,7 +53,7 @@ class Driver:
                 case Pass():
                     answer = self._pass(request)
                 case Peek(view):
-                    answer = next((block for block in map(view.prepare, _frames(view)) if len(block)), None)
+                    answer = next((block for block in map(view.prepare, _windows(view)) if len(block)), None)
                 case Tasks():
                     answer = self._tasks(request)
 
@@ -132,6 +133,18 @@ class Driver:
 def _frames(view: View[Any]) -> Iterator[pl.DataFrame]:
     for part in range(len(view.table.part_rows)):
         yield from view.table.read(part, view.columns, threads=True)
+
+
+def _windows(view: View[Any]) -> Iterator[pl.DataFrame]:
+    """Frames that begin at the same rows however the table is split into files."""
+    rest = None
+    for frame in _frames(view):
+        rest = frame if rest is None else pl.concat([rest, frame])
+        while rest.height >= _PEEK_ROWS:
+            yield rest[:_PEEK_ROWS]
+            rest = rest[_PEEK_ROWS:]
+    if rest is not None:
+        yield rest
 
 
 def _prepared(view: View[T], frames: Iterable[pl.DataFrame], shelf: list[Any] | None, first: int) -> Iterator[T]:

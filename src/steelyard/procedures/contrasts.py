@@ -21,7 +21,7 @@ def contrast(term: Term, first: int, second: int, ratio: bool, confidence: float
         measures.withhold(whole, "one of the groups has no interval")
         return measures
     if term.joint and np.isnan(pair.sketch[pair.error > 0]).any():
-        measures.withhold(whole, "the groups share clusters, and are too large to be resampled together")
+        measures.withhold(whole, "the groups share clusters or times, and are too large to be resampled together")
         return measures
 
     lengths = np.linalg.norm(pair.sketch.astype(float), axis=1, keepdims=True)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -59,20 +60,26 @@ def _panels(title: str, names: Sequence[str], height: float, share_rows: bool = 
         panel.set_title(_plain(name), fontsize=10)
         panel.spines[["top", "right"]].set_visible(False)
     more = f" (the first {MOST_PANELS} of {len(names):,} terms)" * (len(names) > MOST_PANELS)
-    figure.suptitle(_plain(title, 110) + more, fontsize=10)
+    figure.suptitle(textwrap.fill(_plain(title, 300) + more, int(11 * figure.get_figwidth())), fontsize=10)
     return figure, axes[: len(shown)]
 
 
 def intervals(title: str, labels: Sequence[str], panels: Mapping[str, Floats]) -> Figure:
-    """Each panel has lines of estimates, lower and upper limits, with one column a label. A side without a limit
-    has no line, and an estimate without both is hollow."""
+    """Each panel has lines of estimates, lower and upper limits, with one column a label."""
     figure, axes = _panels(title, list(panels), 1.0 + 0.22 * len(labels), share_rows=True)
     places = np.arange(len(labels))
     for panel, (estimates, lower, upper) in zip(axes, panels.values(), strict=False):
-        bounded = np.isfinite(lower + upper)
+        given = np.isfinite(lower) | np.isfinite(upper)
         panel.hlines(places, np.fmin(lower, estimates), np.fmax(upper, estimates), _INK)
-        panel.plot(estimates[bounded], places[bounded], "o", color=_INK, markersize=4)
-        panel.plot(estimates[~bounded], places[~bounded], "o", color=_ACCENT, markersize=5, fillstyle="none")
+        panel.plot(estimates[given], places[given], "o", color=_INK, markersize=4)
+        if (bare := ~given & np.isfinite(estimates)).any():
+            panel.plot(estimates[bare], places[bare], "o", color=_ACCENT, fillstyle="none", label="no interval")
+        for edge, limits, head in zip(panel.get_xlim(), (lower, upper), "<>", strict=True):
+            if (open_ := given & np.isnan(limits)).any():
+                panel.hlines(places[open_], estimates[open_], edge, _ACCENT, "dotted")
+                panel.plot([edge] * open_.sum(), places[open_], head, color=_ACCENT, label="no bound")
+        if panel.get_legend_handles_labels()[0]:
+            panel.legend(fontsize=8)
         panel.set_yticks(places, [_plain(label) for label in labels])
         panel.set_ylim(len(labels) - 0.5, -0.5)
         panel.grid(axis="x", alpha=0.25)
@@ -96,7 +103,10 @@ def replicates(title: str, panels: Mapping[str, tuple[Floats, Floats]]) -> Figur
 def convergence(title: str, seconds: Floats, panels: Mapping[str, Floats]) -> Figure:
     figure, axes = _panels(title, list(panels), 2.8)
     for panel, errors in zip(axes, panels.values(), strict=False):
-        panel.axhspan(0.95 * errors[-1], 1.05 * errors[-1], color=_INK, alpha=0.12, linewidth=0)
+        panel.axhspan(
+            0.95 * errors[-1], 1.05 * errors[-1], color=_INK, alpha=0.12, linewidth=0, label="within 5% of the last"
+        )
         panel.plot(seconds, errors, "o-", color=_INK, markersize=3)
         panel.set(xlabel="seconds", ylabel="standard error", xlim=(0, None))
+        panel.legend(fontsize=8)
     return figure

@@ -118,7 +118,9 @@ class Estimates:
             raise SteelyardError("There are no groups here. Give by= to estimate.")
         parts = list(name) if isinstance(name, tuple | list) else [name]
         if len(parts) != labels.width:
-            raise SteelyardError(f"A group is named by its {listed(labels.columns)}, not by {quoted(name)}.")
+            raise SteelyardError(
+                f"A group is named by its {listed(labels.columns)}, not by {listed(map(quoted, parts))}."
+            )
         matches = np.ones(labels.height, bool)
         for series, part in zip(labels, parts, strict=True):
             matches &= _equal(series.alias(""), part)

@@ -57,7 +57,7 @@ def convergence(title: str, findings: Findings, terms: Sequence[Term], group: in
     names = [term.name for term in terms if trace and term.name in trace.terms]
     if trace is None or not names:
         raise SteelyardError(
-            "Nothing was resampled, so there is no convergence to plot. Use inference='blb' or 'bootstrap', with at "
+            "Convergence can be plotted only where rows were resampled. Use inference='blb' or 'bootstrap', with at "
             "most 100 groups."
         )
     return plots.convergence(title, trace.seconds, {name: trace.errors[:, trace.terms.index(name)] for name in names})

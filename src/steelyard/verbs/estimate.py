@@ -82,6 +82,7 @@ def estimate(
     _check_names(resampling)
     is_function = callable(statistic) or is_estimator(statistic)
     options = Options.checked(inference, confidence, seed, is_function or time is not None, **resampling)
+    texts = {} if is_function else _named(statistic)
     source = scan(data, where=where)
     given = {"cluster": cluster, "strata": strata, "time": time}
     given |= {"frequency_weights": frequency_weights, "sampling_weights": sampling_weights}
@@ -93,7 +94,7 @@ def estimate(
     elif columns is not None or outcome is not None:
         raise SteelyardError("columns= and outcome= go with a function or an estimator. A statistic names its own.")
     else:
-        subject = Statistics.parse(_named(statistic), source)
+        subject = Statistics.parse(texts, source)
 
     with driving(memory_limit) as driver:
         needed = list(dict.fromkeys([*subject.columns, *structure.columns])) or source.columns[:1]

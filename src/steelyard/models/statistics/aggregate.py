@@ -42,6 +42,7 @@ class Setting:
     """None if only the estimates are wanted."""
     independent: bool = True
     """Whether the rows are a simple random sample."""
+    stratified: bool = False
     alone: bool = False
     """Whether nothing but the aggregate's own interval is wanted of it."""
     spread: Callable[[Found], tuple[Floats, Floats]] | None = None

@@ -15,7 +15,8 @@ from steelyard.summaries.quantiles import Selector, interpolated, interpolation_
 from steelyard.summaries.scores import sweep
 
 # Sampling weights add up with rounding, so a share that is met exactly must not depend on the last digit.
-_JUST_UNDER = 1 - 1e-12
+_ROUNDING = 1e-12
+_JUST_UNDER = 1 - _ROUNDING
 
 
 def binomial_point(share: float, trials: Floats, chance: float) -> Floats:
@@ -60,7 +61,9 @@ class Quantile(Aggregate):
         reach = critical_value(confidence, df) * np.maximum(below, through)
         if not setting.independent:
             rows = self.share * (1 - self.share) * (special.ndtri((1 + confidence) / 2) / reach) ** 2
-            rows = np.floor(np.nan_to_num(np.minimum(rows, census.counts)))
+            # Only strata can beat independent rows.
+            rows = np.where(setting.stratified & (reach > _ROUNDING), rows, np.minimum(rows, census.counts))
+            rows = np.floor(np.nan_to_num(rows))
             limits = yield from selector.at(self._limit_ranks(census, rows, confidence))
         limits = _around(limits, estimates)
         sparsity = np.abs(limits - estimates).max(0) / np.where(reach > 0, reach, np.inf)
@@ -102,7 +105,7 @@ class TrimmedMean(Aggregate):
         selector = Selector(batches, column)
         whole = (yield from selector.survey()).totals[0]
         cut = self.share * whole if setting.sampled else np.floor(self.share * whole)
-        inset = whole * (1 - _JUST_UNDER)
+        inset = whole * _ROUNDING
         low, high = yield from selector.at(np.array([cut + inset, whole - cut - inset]))
         width = high - low
 

@@ -59,7 +59,7 @@ class Argument:
     def compile(self, schema: Schema) -> pl.Expr:
         value = self.expression.compile(schema)
         if self.counted and value.kind != "boolean":
-            return pl.when(value.present().is_not_null()).then(1.0)
+            return value.present().is_not_null().cast(pl.Float64)
         return value.as_number()
 
     def is_condition(self, schema: Schema) -> bool:

@@ -94,7 +94,7 @@ class Conclusion:
         unit = "cluster" if self.clustered else "row"
         measures.withhold(~np.isfinite(error), f"one {unit} decides it, so its error is unknown")
         if self.diagnostic and any(aggregate.bounds != (0, 1) for aggregate in self.statistic.aggregates):
-            heavy = too_heavy(jackknife, parts, bases, founds[0].tally.counts)
+            heavy = too_heavy(jackknife, parts, bases, founds[0].tally.counts, self.stratified)
             measures.withhold(heavy, "a few extreme values decide it: the tails are too heavy for an interval")
 
     def _bases(self, founds: Sequence[Found]) -> list[Floats]:

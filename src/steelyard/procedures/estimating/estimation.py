@@ -11,6 +11,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from steelyard.contracts.arrays import Floats
+from steelyard.contracts.errors import listed
 from steelyard.contracts.plan import Plan, View, map_tasks, run_here, summarise, together
 from steelyard.contracts.source import POSITION, Table
 from steelyard.contracts.workspace import Workspace
@@ -76,7 +77,9 @@ class Estimation:
     def _setting(self) -> Setting:
         confidence = None if self.options.inference == "none" else self.options.confidence
         independent = not self._roles & {"cluster", "strata", "sampling_weights"}
-        return Setting(self.workspace, "sampling_weights" in self._roles, confidence, independent)
+        return Setting(
+            self.workspace, "sampling_weights" in self._roles, confidence, independent, "strata" in self._roles
+        )
 
     @property
     def _needs_positions(self) -> bool:
@@ -108,7 +111,7 @@ class Estimation:
         _, *founds = yield from together([keep_account(), *streamed])
         account = accounts[0]
         if not account.used:
-            raise no_usable_rows(account.dropped, sum(self.table.part_rows))
+            raise no_usable_rows(account.dropped[0], sum(self.table.part_rows))
         partition = account.partition.flush()
         work = [partial(self._shard, partition, shard, account) for shard in range(partition.shards)]
         parts = yield from map_tasks(work, "Working through groups")
@@ -121,7 +124,35 @@ class Estimation:
             assert observer.population.groups is not None and self.population.groups is not None
             places = observer.population.groups.find(self.population.groups.keys)
             terms = [replace(term, measures=term.measures.take(places)) for term in terms]
-        return Findings(self.population.labels, terms, self._method, account.used, dict(account.dropped))
+        dropped, notes = self._dropped(account)
+        return Findings(
+            self.population.labels, terms, self._method, account.used, dropped, notes + self._notes(account)
+        )
+
+    def _dropped(self, account: Account) -> tuple[dict[str, int], list[str]]:
+        """By cause, where all the statistics drop the same rows; and otherwise in a note for each."""
+        names: dict[str, list[str]] = {}
+        for statistic, causes in zip(self.statistics.statistics, account.dropped, strict=True):
+            names.setdefault(listed(f"{count:,} that {cause}" for cause, count in causes.items()), []).append(
+                statistic.name
+            )
+        if len(names) == 1 and account.dropped[0].total() == account.unused:
+            return dict(account.dropped[0]), []
+        notes = [f"Rows left out of {listed(own)}: {causes}" for causes, own in names.items() if causes]
+        return {"are left out of every statistic": account.unused} if account.unused else {}, notes
+
+    def _notes(self, account: Account) -> list[str]:
+        notes = []
+        for argument in self.statistics.arguments:
+            kind = argument.expression.compile(self.table.schema).kind
+            if kind in ("time", "duration") and not argument.counted:
+                notes.append(f"{argument.expression.text} is in days{' since 1970-01-01' * (kind == 'time')}.")
+        if "strata" in self._roles and self._setting.confidence and (lone := int((account.shares.units == 1).sum())):
+            unit = "cluster" if "cluster" in self._roles else "row"
+            notes.append(
+                f"Strata with only one {unit}: {lone:,}. They make the intervals wider; merge them with others."
+            )
+        return notes
 
     def _spans_groups(self, statistic: Statistic) -> bool:
         """Whether a group's error depends on the units outside it."""
@@ -157,8 +188,8 @@ class Estimation:
             jackknife = self._jackknife(statistic, cells, founds[0], account)
         if jackknife is None or "cluster" not in self._roles:
             return self._conclusion(statistic, account)(founds, jackknife, clusters)
-        listed, buckets = self.population.clusters, len(self._observer.buckets)
-        most = len(listed) if listed is not None else MOST_LISTED_CLUSTERS
+        index, buckets = self.population.clusters, len(self._observer.buckets)
+        most = len(index) if index is not None else MOST_LISTED_CLUSTERS
         known = not cells.pooled or most <= buckets
         # How many clusters it takes to fill so many buckets.
         clusters = jackknife.units if known else np.minimum(-buckets * np.log1p(-jackknife.units / buckets), most)

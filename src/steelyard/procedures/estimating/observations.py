@@ -34,7 +34,8 @@ class Observations:
     frequency: Floats | None
     sampling: Floats | None
     used: int = 0
-    dropped: Counter[str] | None = None
+    dropped: Sequence[Counter[str]] = ()
+    unused: int = 0
 
     def __len__(self) -> int:
         return len(self.group)
@@ -82,9 +83,8 @@ class Observer:
             bucket = self.buckets.of(marked.unit, self.population.stratum_of(marked))
         cluster = marked.unit if "cluster" in self.marker.structure.roles else None
         used = marked.rows if marked.used is None else int(marked.used.sum())
-        return Observations(
-            marked.values, group, bucket, cluster, marked.frequency, marked.sampling, used, marked.dropped
-        )
+        weights = marked.frequency, marked.sampling
+        return Observations(marked.values, group, bucket, cluster, *weights, used, marked.dropped, frame.height - used)
 
     @cached_property
     def pooled_cells(self) -> Cells:
@@ -138,16 +138,15 @@ class Account:
 
     def __init__(self, observer: Observer, watched: Sequence[int], shares: bool, store: Store) -> None:
         self._observer = observer
-        self.used = 0
-        self.dropped: Counter[str] = Counter()
+        self.used = self.unused = 0
+        self.dropped: list[Counter[str]] = [Counter() for _ in observer.marker.needs]
+        """By statistic."""
         self._seen = dict.fromkeys(watched, 0)
         self._sizes = np.zeros((2, len(observer.buckets) * shares))
         self.partition = LinePartition(len(observer.firsts) - 1, store)
 
     def update(self, rows: Observations) -> None:
-        self.used += rows.used
-        if rows.dropped:
-            self.dropped += rows.dropped
+        self._count(rows)
         for column, seen in self._seen.items():
             if not seen & _OTHER:
                 self._seen[column] |= _kinds_of_value(rows.values[column])
@@ -161,9 +160,13 @@ class Account:
             small = np.flatnonzero(rows.group >= self._observer.large) if self._observer.large else slice(None)
             self.partition.update((rows.lines()[:, small], self._observer.shard_of[rows.group[small]]))
 
+    def _count(self, more: "Observations | Account") -> None:
+        self.used, self.unused = self.used + more.used, self.unused + more.unused
+        for mine, theirs in zip(self.dropped, more.dropped, strict=True):
+            mine.update(theirs)
+
     def merge(self, other: Self) -> None:
-        self.used += other.used
-        self.dropped += other.dropped
+        self._count(other)
         self._seen = {column: seen | other._seen[column] for column, seen in self._seen.items()}
         self._sizes += other._sizes
         self.partition.merge(other.partition)

@@ -13,17 +13,20 @@ from steelyard.procedures.estimating.jackknife import Jackknife
 _LEAST_CELLS = 100
 # With a tail worth testing, the variance nearly always rests on fewer cells than this.
 _FEW_CELLS = 30
+# Strata of unlike spread look like a tail.
+_FEW_CELLS_IN_STRATA = 8
 # One gap between two clumps of values is no tail.
 _LONGEST_SPACING = 4.0
 
 
-def too_heavy(jackknife: Jackknife, parts: Floats, bases: list[Floats], rows: Floats) -> Flags:
+def too_heavy(jackknife: Jackknife, parts: Floats, bases: list[Floats], rows: Floats, stratified: bool) -> Flags:
     """By group. A part that is large because its cell is large does not count: the degrees of freedom see to that."""
     heavy, parts = np.zeros(len(rows), bool), parts[: jackknife.cells]
     squares = parts * parts
     suspects = jackknife.units >= _LEAST_CELLS
+    few = _FEW_CELLS_IN_STRATA if stratified else _FEW_CELLS
     if suspects.any():
-        suspects &= jackknife.by_group(squares) ** 2 < _FEW_CELLS * jackknife.by_group(squares * squares)
+        suspects &= jackknife.by_group(squares) ** 2 < few * jackknife.by_group(squares * squares)
     if not suspects.any():
         return heavy
     group = jackknife.group[: jackknife.cells]

@@ -16,13 +16,14 @@ from steelyard.kernels.hashing import stream
 from steelyard.models.contract import Curvature, Refit, Scores, Solution
 from steelyard.procedures.inference import Inference
 from steelyard.procedures.options import Options
-from steelyard.procedures.resampling.pools import Drawn, Sizes, draw_pools
+from steelyard.procedures.resampling.pools import LEAST_HELD, Drawn, Sizes, draw_pools
 from steelyard.procedures.resampling.schemes import GAMMA, Replicates, Resampler, describe
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.solvers.inverse import Sandwich
 
 # A subset's errors run wide by about its coefficients over its rows.
 _UNITS_A_COEFFICIENT = 100
+_ROWS_A_THIN_TERM = 10
 _GROWTH = 4
 _CHUNKS = 8
 _AGREEMENT = 1.4
@@ -68,21 +69,21 @@ class Resampled(Inference):
         assert fallback
         units = fallback.clusters or solution.rows
         size = units**options.gamma if options.gamma else max(units**GAMMA, _UNITS_A_COEFFICIENT * solution.rank)
-        while solution.refit:
+        # A thin term's degrees of freedom are about the rows behind it, and every subset needs some.
+        needed = _ROWS_A_THIN_TERM * units / fallback.df[fallback.thin].min(initial=np.inf)
+        if options.inference != "bootstrap" and size < min(needed, units):
+            size = np.inf if options.gamma or 2 * needed > units else needed
+        while solution.refit and size < np.inf:
             drawn = yield from draw_for(solution.refit, self._roles, min(size / units, 1), options, self._workspace)
             pool = drawn.pools[0]
-            # Memory may allow only subsets that are too small.
-            cramped = (
-                options.inference != "bootstrap"
-                and not pool.whole
-                and not units / pool.scales.max(initial=1) > 0.2 * min(size, units)
-            )
-            found = None if cramped or not pool.chunks else (yield from replicate(solution.refit, drawn, options, size))
+            held = units / pool.scales.max() if pool.chunks else 0
+            enough = pool.whole or options.inference == "bootstrap" or held >= max(min(size, units) / 5, LEAST_HELD)
+            found = (yield from replicate(solution.refit, drawn, options, size)) if enough else None
             drawn.store.discard()
             if found and (uncertainty := self._uncertainty(solution, fallback, found)):
                 return uncertainty
             size *= _GROWTH
-            if options.gamma or options.inference == "bootstrap" or 2 * size > units or cramped:
+            if options.gamma or options.inference == "bootstrap" or 2 * size > units or not enough:
                 break
         reason = f"in place of {options.inference}, whose resamples have too few rows for some term"
         return replace(fallback, method=f"{fallback.method}, {reason}")

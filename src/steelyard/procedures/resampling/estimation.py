@@ -24,7 +24,7 @@ from steelyard.procedures.estimating.estimation import Estimation
 from steelyard.procedures.findings import Findings, Measures, Term, Trace
 from steelyard.procedures.options import Options
 from steelyard.procedures.resampling.centre import find_centre
-from steelyard.procedures.resampling.judging import Judgement, judge, shared_replicates
+from steelyard.procedures.resampling.judging import SHARED_REPLICATES, Judgement, judge, shared_replicates
 from steelyard.procedures.resampling.pools import Drawn, Sizes, draw_pools
 from steelyard.procedures.resampling.schemes import Resampler, describe
 
@@ -58,14 +58,16 @@ class Resampling:
             frame, marked = self._load(marker, frames)
             return FunctionProblem(function, frame.select(map(column, function.columns)), *self._units(marked))
 
-        names, judgements = [], []
+        returned, judgements = [], []
         for group in range(len(drawn.pools)):
             resampler = self._resampler(drawn, group, build)
             centre = yield from find_centre(resampler)
-            names.append(centre.terms.names(function.name))
+            returned.append(centre.terms)
             judgements.append(
                 (yield from self._judge(_with_terms(resampler, centre.terms), centre.estimates, centre.bias))
             )
+        yield from self._pair(judgements, lambda at: _with_terms(self._resampler(drawn, at, build), returned[at]))
+        names = [terms.names(function.name) for terms in returned]
         chunks = max(len(pool.chunks) for pool in drawn.pools)
         pieced = f"The rows do not fit in memory, so the estimate is pieced together from {counted(chunks, 'part')}."
         findings = Findings(self.population.labels, [], "", used, drawn.dropped, notes=[pieced] * (chunks > 1))
@@ -90,6 +92,7 @@ class Resampling:
             estimates = np.array([term.measures.estimate[group] for term in findings.terms])
             judgements.append((yield from self._judge(self._resampler(drawn, group, build), estimates, None)))
             judgements[-1].measures.rows = np.array([term.measures.rows[group] for term in findings.terms])
+        yield from self._pair(judgements, lambda at: self._resampler(drawn, at, build))
         names = [term.name for term in findings.terms]
         found = self._findings(findings, [names] * len(judgements), judgements, drawn)
         for term, statistic in zip(found.terms, statistics.statistics, strict=True):
@@ -131,7 +134,7 @@ class Resampling:
 
     @property
     def _joint(self) -> bool:
-        return self._unit == "cluster" and len(self.population.group_rows) > 1 and self.options.inference != "none"
+        return self._unit != "row" and len(self.population.group_rows) > 1 and self.options.inference != "none"
 
     def _resampler(self, drawn: Drawn, group: int, build: Callable[[Iterator[pl.DataFrame]], Problem]) -> Resampler:
         # How many rows fall into a group is itself a matter of chance.
@@ -148,10 +151,17 @@ class Resampling:
     def _judge(self, resampler: Resampler, estimates: Floats, bias: Floats | None) -> Plan[Judgement]:
         if resampler.poisson and not self.options.draws and self._fills_its_strata(resampler):
             resampler = replace(resampler, poisson=False)
-        judgement = yield from judge(resampler, estimates, bias, self._unit)
-        if self._joint:
-            judgement.measures.sketch = (yield from shared_replicates(resampler, len(estimates))).astype(np.float32)
-        return judgement
+        return judge(resampler, estimates, bias, self._unit)
+
+    def _pair(self, judgements: list[Judgement], resampler_of: Callable[[int], Resampler]) -> Plan[None]:
+        """Groups that share clusters or times get replicates in common."""
+        span = max(judgement.span for judgement in judgements) or 1.0
+        for group, judgement in enumerate(judgements if self._joint else ()):
+            terms = len(judgement.measures.rows)
+            sketch = np.zeros((terms, SHARED_REPLICATES))
+            if judgement.replicates:
+                sketch = yield from shared_replicates(resampler_of(group), terms, span)
+            judgement.measures.sketch = sketch.astype(np.float32)
 
     def _findings(self, base: Findings, names: list[list[str]], judgements: list[Judgement], drawn: Drawn) -> Findings:
         """Every group gets every term, whichever ones its own rows gave."""

@@ -12,6 +12,7 @@ from steelyard.procedures import limits
 from steelyard.procedures.findings import LEAST_UNITS, Measures, too_few
 from steelyard.procedures.resampling.blocks import BLOCKS_IN_SUBSET, block_length, left_out_in_turn
 from steelyard.procedures.resampling.diagnostic import diagnose, ignores_weights
+from steelyard.procedures.resampling.pools import LEAST_HELD
 from steelyard.procedures.resampling.schemes import Chunk, Replicates, Resampler
 
 SHARED_REPLICATES = 200
@@ -20,7 +21,8 @@ _LEAST_SUBSET, _UNITS_A_TERM = 1000, 50
 _JACKKNIFE_SETS = 200
 _UNEVEN_SUBSETS = 48
 _STRAY = 8
-_LEAST_HELD = 100
+_NOTABLE_BIAS = 0.01
+_TOO_BIASED = "on the rows that fit in memory it is too biased"
 _USUAL_INTERVAL = {"bootstrap": "bca", "subsampling": "basic", "m-out-of-n": "basic"}
 
 
@@ -30,15 +32,27 @@ class Judgement:
     """By term."""
     replicates: Replicates | None = None
     block: float | None = None
+    span: float = 0.0
+    """The time that a block takes."""
 
 
 def judge(resampler: Resampler, estimates: Floats, bias: Floats | None, unit: str) -> Plan[Judgement]:
     """`bias` is what had to be taken off an estimate that was pieced together from chunks."""
+    judgement = yield from _judge(resampler, estimates, bias, unit)
+    if bias is not None:
+        measures = judgement.measures
+        doubtful = np.isnan(measures.error) & (np.abs(bias) > _NOTABLE_BIAS * np.abs(estimates))
+        measures.note[doubtful] = None
+        _refuse_for_memory(measures, doubtful, _TOO_BIASED, pieced=True)
+    return judgement
+
+
+def _judge(resampler: Resampler, estimates: Floats, bias: Floats | None, unit: str) -> Plan[Judgement]:
     options, terms = resampler.options, len(estimates)
     measures, every = Measures.of(estimates, np.full(terms, resampler.pool.rows)), np.ones(terms, bool)
     if np.isnan(measures.estimate).all() and resampler.pool.whole:
         return Judgement(measures)
-    if not resampler.pool.whole and not (resampler.pool.chunks and resampler.first().sample.count >= _LEAST_HELD):
+    if not resampler.pool.whole and not (resampler.pool.chunks and resampler.first().sample.count >= LEAST_HELD):
         measures.note[:] = None
         _refuse_for_memory(measures, every, f"too few {unit}s fit in memory at once", pieced=bias is not None)
         return Judgement(measures)
@@ -82,7 +96,10 @@ def judge(resampler: Resampler, estimates: Floats, bias: Floats | None, unit: st
     measures.lower, measures.upper = yield from _limits(resampler, replicates, measures)
     _check(measures, replicates, bias)
     measures.withhold(refused, "")
-    return Judgement(measures, replicates, resampler.block)
+    times, span = chunk.problem.units.times, 0.0
+    if times is not None:
+        span = float(np.ptp(times)) * (resampler.block or replicates.size / BLOCKS_IN_SUBSET) / chunk.sample.count
+    return Judgement(measures, replicates, resampler.block, span)
 
 
 def _scheme(resampler: Resampler) -> str:
@@ -137,22 +154,28 @@ def _check(measures: Measures, replicates: Replicates, bias: Floats | None) -> N
     rounding = 1e-11 * np.abs(measures.estimate)
     if bias is not None:
         biased = np.abs(bias) > 2 * measures.error + rounding
-        _refuse_for_memory(measures, biased, "on the rows that fit in memory it is too biased", pieced=True)
+        _refuse_for_memory(measures, biased, _TOO_BIASED, pieced=True)
     if replicates.scheme == "blb":
         gaps = np.abs([batch.centre - measures.estimate for batch in replicates.batches]).max(0)
         stray = gaps > _STRAY * measures.error * np.sqrt(replicates.population / replicates.size) + rounding
         measures.withhold(stray, "subsets are too small to show how it varies. Raise gamma, or use the bootstrap")
-    measures.remark(
-        measures.error <= rounding / 1000, "no resample differs from the rest, so the interval has no width"
+    flat = measures.error <= rounding / 1000
+    measures.withhold(
+        flat & np.isin(measures.estimate, (0, 1)), "no resample differs from the rest, so its error is unknown"
     )
+    measures.remark(flat, "no resample differs from the rest, so the interval has no width")
 
 
-def shared_replicates(resampler: Resampler, terms: int) -> Plan[Floats]:
-    """Each term on random halves of the clusters, which are the same halves for every group; scaled to length one."""
+def shared_replicates(resampler: Resampler, terms: int, span: float) -> Plan[Floats]:
+    """Each term on random halves of the clusters, which are the same halves for every group; scaled to length one.
+
+    In time, the clusters are stretches of length `span`.
+    """
     if not resampler.pool.whole or not resampler.pool.chunks:
         return np.full((terms, SHARED_REPLICATES), np.nan)
     chunk = resampler.first()
-    solved, clusters = chunk.solve(chunk.sample), chunk.problem.units.clusters
+    solved, units = chunk.solve(chunk.sample), chunk.problem.units
+    clusters = units.clusters if units.times is None else np.floor(units.times / span).view(np.uint64)
     assert clusters is not None
 
     def on_half(number: int) -> Floats:

@@ -24,6 +24,8 @@ from steelyard.summaries.batches import add_up
 from steelyard.summaries.partition import FramePartition, Store
 from steelyard.summaries.quantiles import quantiles
 
+LEAST_HELD = 100
+"""A chunk of fewer units says too little of its group."""
 # Besides its columns, a row in memory needs a unit, a place in the shuffle and a weight.
 _INDEX_BYTES = 24
 _TEXT_BYTES = 32
@@ -101,7 +103,7 @@ class _Deal:
         dealing = self._dealing
         marked = dealing.marker(frame)
         assert marked.unit is not None
-        self.dropped += marked.dropped
+        self.dropped += marked.dropped[0]
         group, used = (
             dealing.population.group_of(marked),
             np.ones(marked.rows, bool) if marked.used is None else marked.used,
