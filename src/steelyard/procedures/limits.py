@@ -16,11 +16,12 @@ def skewed_limits(estimate: Floats, error: Floats, df: Floats, skew: Floats, con
     """Student's interval, with the side towards the long tail stretched as a bootstrap-t would stretch it.
 
     `skew` is that of the estimate: the sum of the cubes of the units' parts in it, over the cube of its error.
+    It may have several lines, and then each side goes by the one that stretches it most.
     """
-    z, size = special.ndtri((1 + confidence) / 2), np.abs(skew)
-    near = critical_value(confidence, df)
-    far = np.fmax(near, z + size * (2 * z * z + 1) / 6 + _SECOND_ORDER * size * size * z**3)
-    return estimate + error * np.array([-np.where(skew < 0, far, near), np.where(skew > 0, far, near)])
+    z, lines = special.ndtri((1 + confidence) / 2), np.atleast_2d(skew)
+    sizes = np.maximum([-lines.min(0), lines.max(0)], 0)
+    reach = critical_value(confidence, df) + sizes * (2 * z * z + 1) / 6 + _SECOND_ORDER * sizes * sizes * z**3
+    return estimate + error * reach * [[-1], [1]]
 
 
 def skew_of(parts: Floats) -> Floats:

@@ -114,7 +114,7 @@ class FunctionProblem:
     terms: Terms = Terms(())
 
     def _bind(self, rows: Indices | None) -> Callable[[Floats], Outputs]:
-        frame = self.frame if rows is None else self.frame[rows]
+        frame = self.frame if rows is None else _gathered(self.frame, rows)
         own = self.weights if rows is None or self.weights is None else self.weights[rows]
 
         def call(drawn: Floats) -> Outputs:
@@ -123,7 +123,7 @@ class FunctionProblem:
                 return self.function(frame.clone(), weights.copy())
             # Not every function knows that a weight of zero means absence.
             present = np.flatnonzero(weights)
-            return self.function(frame[present], weights[present]) if len(present) else {}
+            return self.function(_gathered(frame, present), weights[present]) if len(present) else {}
 
         return call
 
@@ -137,3 +137,8 @@ class FunctionProblem:
             return np.array([self.terms.values(call(line)) for line in lines])
 
         return Solved(again(weights[None])[0], again)
+
+
+def _gathered(frame: pl.DataFrame, rows: Indices) -> pl.DataFrame:
+    """Polars checks and converts any other kind of index, at more cost than a small function's."""
+    return frame[pl.Series(rows.astype(np.uint32))]

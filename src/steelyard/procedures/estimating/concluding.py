@@ -17,6 +17,8 @@ from steelyard.procedures.estimating.jackknife import Jackknife
 from steelyard.procedures.estimating.tails import too_heavy
 from steelyard.procedures.findings import LEAST_UNITS, Measures, too_few
 
+# Set by simulation. All of it would cover 99.6% where cluster sizes are Pareto, at twice the width.
+_BORROWED_SKEW = 1 / 3
 _GRID = np.linspace(0, 1, 9)[:, None]
 
 
@@ -81,6 +83,8 @@ class Conclusion:
         if exact:
             return
         skew = jackknife.by_group((parts / jackknife.of_groups(error)) * squares) / error**2
+        if self.clustered:
+            skew = np.array([skew, _BORROWED_SKEW * _skew_by_size(jackknife, parts, bases[0])])
         skew = np.nan_to_num(skew) * (self.skewed and self.draws is None)
         ends = limits.skewed_limits(measures.estimate, error, measures.df, skew, self.confidence)
         if self.draws is not None:
@@ -135,6 +139,15 @@ class Conclusion:
         for groups, side in ((lower, "a lower"), (upper, "an upper")):
             note = f"too few for {side} bound on {what}"
             measures.remark(groups, lambda count, note=note: f"{counted(count, noun)} are {note}", counts)  # type: ignore[misc]
+
+
+def _skew_by_size(jackknife: Jackknife, parts: Floats, sizes: Floats) -> Floats:
+    """The skew that the estimate would have if the large clusters, which may not have shown their tail, were as
+    skewed as all the clusters together."""
+    rates = np.where(sizes > 0, parts[: len(sizes)] / sizes, 0.0)
+    weight, squares, cubes = (jackknife.by_group(sizes * rates**power) for power in (0, 2, 3))
+    unevenness = jackknife.by_group(sizes**3) / jackknife.by_group(sizes**2) ** 1.5
+    return np.clip(cubes * np.sqrt(weight) / squares**1.5 * unevenness, -1, 1)
 
 
 def _percentile(aggregate: Aggregate) -> str:
