@@ -178,6 +178,9 @@ def sections(folder):
         "intervals": table(
             ["statistic", "steelyard", "fastest peer", "ratio", "target", "ratio at 1,000 rows"], ratios
         ),
+        "interval headline": table(
+            ["statistic", "steelyard", "fastest peer", "ratio"], [row[:4] for row in ratios[:5:2]]
+        ),
         "plain mean": table(["compression", "steelyard", "Polars", "cost", "target"], plain),
         "interval growth": table(["job", "10M rows", "100M rows"], growth),
         "interval commands": f"As whole commands: {', '.join(commands)}.",
@@ -186,7 +189,7 @@ def sections(folder):
 
 def main(folder):
     for name, text in sections(folder).items():
-        publish("docs/benchmarks.md", name, text)
+        publish("README.md" if name == "interval headline" else "docs/benchmarks.md", name, text)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from scipy import special
 import steelyard as sy
 from benchmarks.publishing import peak_bytes, publish, table, verdict
 from simulations.support import unfitted
+from steelyard.contracts.source import POSITION
 from steelyard.engine.driver import driving
 from steelyard.procedures.options import Options
 from steelyard.procedures.resampling.coefficients import draw_for, replicate
@@ -33,16 +34,16 @@ def asymptotic_widths(data):
     return WIDTH * np.sqrt(((1 - along) / zero + along / (two - one * one / zero)) / ROWS)
 
 
-def scikit_learn(frames):
+def load(frames):
+    parts = [(frame.drop("y", POSITION).to_numpy(order="c").astype(np.float32), frame["y"]) for frame in frames]
+    return [np.concatenate(lines) for lines in zip(*parts, strict=True)]
+
+
+def scikit_learn(x, y):
     """Seconds and widths for one subset, each replicate started from the subset's own fit."""
     from sklearn.linear_model import LogisticRegression
 
-    parts = [
-        (frame.select(f"x{j + 1}" for j in range(COLUMNS)).to_numpy().astype(np.float32), frame["y"])
-        for frame in frames
-    ]
-    x, y = (np.concatenate(lines) for lines in zip(*parts, strict=True))
-    x, start = np.ascontiguousarray(x), time.perf_counter()
+    start = time.perf_counter()
     model, rng = LogisticRegression(C=np.inf, tol=TOLERANCE, warm_start=True, max_iter=500), np.random.default_rng(0)
     coefficients, intercept, found = model.fit(x, y).coef_.copy(), model.intercept_.copy(), []
     for _ in range(OPTIONS.replicates):
@@ -61,9 +62,12 @@ def main():
         widths = WIDTH * driver.run(replicate(refit, drawn, OPTIONS, 0)).errors[1:]
         seconds, peak = time.perf_counter() - start, peak_bytes()
         print(f"drawing {drawing:.0f} s, widths {seconds:.1f} s, {peak / 1e9:.1f} GB", flush=True)
-        frames = list(drawn.pools[0].frames(0))
+        start = time.perf_counter()
+        subset = load(drawn.pools[0].frames(0))
+        loading = time.perf_counter() - start
     # Outside the driver, so that BLAS has every core.
-    one_subset, theirs = scikit_learn(frames)
+    fitting, theirs = scikit_learn(*subset)
+    one_subset = loading + fitting
     ratio = OPTIONS.subsets * one_subset / seconds
 
     def errors(found):
@@ -73,12 +77,13 @@ def main():
         ["steelyard", f"{seconds:.0f} s, {peak / 1e9:.1f} GB", *errors(widths)],
         [
             "scikit-learn",
-            f"{OPTIONS.subsets * one_subset:.0f} s, from one subset's {one_subset:.0f} s",
+            f"{OPTIONS.subsets * one_subset:.0f} s, from one subset's {loading:.1f} + {fitting:.1f} s",
             *errors(theirs),
         ],
     ]
     footing = (
         f"That is **{ratio:.1f}x**, for a target of 4x in under 4 GB: {verdict(ratio >= 4 and peak < 4e9)}. "
+        f"Without scikit-learn's loading, but with ours, it is {OPTIONS.subsets * fitting / seconds:.1f}x. "
         f"Making all the rows and drawing the subsets from them took {drawing:.0f} s before that."
     )
     text = f"{table(['', 'five subsets', 'mean error in width', 'mean absolute error'], rows)}\n\n{footing}"

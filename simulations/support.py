@@ -11,6 +11,7 @@ from steelyard.design.rows import Encoder
 from steelyard.design.variables import Variable
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.refit import Refit
+from steelyard.solvers.inverse import Inverse
 
 
 def unfitted(data, family, workspace):
@@ -20,5 +21,7 @@ def unfitted(data, family, workspace):
     columns = Columns(recipe.formula.variables, recipe.formula.terms)
     outcome, check = Variable("y", recipe.formula.outcome), partial(recipe.family.check, name="y")
     encoder = Encoder(source.open(recipe.columns, workspace), Design.unshifted(columns), outcome, {}, check)
-    width = columns.layout.width
-    return Refit(encoder, State(recipe.family, np.zeros(width)), np.ones(width, bool))
+    width, rows = columns.layout.width, sum(encoder.table.part_rows)
+    # With no fit to go by, wide models are steered by a multiple of the identity.
+    guide = Inverse(columns.layout, np.zeros((width, 0)), np.full(width, 4 / rows))
+    return Refit(encoder, State(recipe.family, np.zeros(width)), np.ones(width, bool), guide)

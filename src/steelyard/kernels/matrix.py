@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
@@ -88,6 +89,12 @@ class Dense:
         stacked = np.empty((len(self._lines), self.rows if rows is None else len(rows)))
         for line, shift, out in zip(self._lines, self.located[1], stacked, strict=True):
             np.subtract(line if rows is None else line.take(rows), shift, out=out)
+        return stacked
+
+    def halved(self) -> NDArray[np.float32]:
+        """As `array`, in 32 bits."""
+        stacked = np.empty((len(self._lines), self.rows), np.float32)
+        loops.load(*self.located, 0, np.ones(self.rows), stacked)
         return stacked
 
 

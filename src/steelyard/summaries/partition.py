@@ -153,12 +153,12 @@ class FramePartition(_Partition[pl.DataFrame]):
     def _pack(self, rows: pl.DataFrame, shards: Codes) -> _Run:
         order, starts = order_by(shards, self.shards)
         frame = rows if self.shards == 1 else rows[order]
-        content, ends = io.BytesIO(), [0]
-        for start, stop in pairwise(starts.tolist()):
+        files = [io.BytesIO() for _ in range(self.shards)]
+        for file, (start, stop) in zip(files, pairwise(starts.tolist()), strict=True):
             if stop > start:
-                frame[start:stop].write_ipc_stream(content)
-            ends.append(content.tell())
-        return _Run(np.frombuffer(content.getvalue(), np.uint8), np.array(ends), rows.width)
+                frame[start:stop].write_ipc(file)
+        parts = [np.frombuffer(file.getbuffer(), np.uint8) for file in files]
+        return _Run(np.concatenate(parts), np.cumsum([0, *map(len, parts)]), rows.width)
 
     def _unpack(self, content: np.ndarray, fields: int) -> pl.DataFrame:
-        return pl.read_ipc_stream(content.tobytes())
+        return pl.read_ipc(content.tobytes())

@@ -176,7 +176,7 @@ class _Recipe:
             dropped=dict(census.dropped),
             gathered=final.evaluation.rider,
             revisit=revisit,
-            refit=None if state.boundary else Refit(encoder, state, search.active),
+            refit=None if state.boundary else Refit(encoder, state, search.active, final.factors.inverse),
             notes=self._notes(search, state.family),
         )
 

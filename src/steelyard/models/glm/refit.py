@@ -22,6 +22,7 @@ from steelyard.models.contract import Solved, Units
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.families import Family
 from steelyard.solvers.factorisation import Factorisation
+from steelyard.solvers.inverse import Inverse
 from steelyard.solvers.together import minimise_together
 from steelyard.summaries.gram import Gram
 
@@ -37,6 +38,8 @@ class Refit:
     encoder: Encoder
     state: State
     active: Flags
+    guide: Inverse
+    """Of the information in all the rows, or something near it."""
 
     @property
     def table(self) -> Table:
@@ -55,14 +58,14 @@ class Refit:
             copies += [] if rows.weights.frequency is None or clusters else [rows.weights.frequency]
         keys, counts = np.concatenate(clusters) if clusters else None, np.concatenate(copies) if copies else None
         units = Units(sum(map(len, panels)), keys, counts)
-        return GLMProblem(panels, self.state.family, self.active, units)
+        return GLMProblem(panels, self.state.family, self.active, self.guide, units)
 
 
 @dataclass(frozen=True, eq=False)
 class _Panel:
     layout: Layout
     dense: NDArray[np.float32]
-    """One row of X to a line."""
+    """One column of X to a line."""
     codes: Codes
     values: Floats
     y: Floats
@@ -72,7 +75,7 @@ class _Panel:
     @classmethod
     def of(cls, rows: Rows, state: State) -> "_Panel":
         x, own = rows.x, rows.weights.each if rows.clusters is None else rows.weights.all
-        dense = np.ascontiguousarray(x.dense.array().astype(np.float32).T)
+        dense = x.dense.halved()
         return cls(
             x.layout, dense, x.codes, x.values, rows.y.copy(), state.predictor(rows), weighted(np.ones(len(x)), own)
         )
@@ -81,8 +84,9 @@ class _Panel:
         return len(self.y)
 
     def take(self, rows: Indices | slice) -> "_Panel":
+        dense = self.dense[:, rows] if isinstance(rows, slice) else self.dense.take(rows, 1)
         codes, values = np.ascontiguousarray(self.codes[:, rows]), np.ascontiguousarray(self.values[:, rows])
-        return _Panel(self.layout, self.dense[rows], codes, values, self.y[rows], self.eta[rows], self.weights[rows])
+        return _Panel(self.layout, dense, codes, values, self.y[rows], self.eta[rows], self.weights[rows])
 
     @cached_property
     def _slots(self) -> sparse.csr_array:
@@ -92,17 +96,17 @@ class _Panel:
 
     def predictors(self, changes: Floats) -> Floats:
         """One line for each line of changes."""
-        eta = self.eta + changes[:, : self.layout.dense].astype(np.float32) @ self.dense.T
+        eta = self.eta + changes[:, : self.layout.dense].astype(np.float32) @ self.dense
         return eta + (self._slots @ changes.T).T if len(self.codes) else eta
 
     def add_products(self, lines: Floats, out: Floats) -> None:
         """out += lines @ X."""
-        out[:, : self.layout.dense] += lines.astype(np.float32) @ self.dense
+        out[:, : self.layout.dense] += lines.astype(np.float32) @ self.dense.T
         if len(self.codes):
             out += (self._slots.T @ lines.T).T
 
     def matrix(self) -> Matrix:
-        return Matrix(self.layout, Dense(self.dense.T.astype(float)), self.codes, self.values)
+        return Matrix(self.layout, Dense(self.dense.astype(float)), self.codes, self.values)
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,18 +114,19 @@ class GLMProblem:
     panels: list[_Panel]
     family: Family
     active: Flags
+    guide: Inverse
     units: Units
 
     def at(self, rows: Indices | None, weights: Floats) -> Solved:
         """`rows` may come in any order, and more than once."""
         order = slice(None) if rows is None else np.argsort(rows, kind="stable")
         panels = self._panels(None if rows is None else rows[order])
-        (factors, least), width = self._factorise(panels, weights[order]), len(self.active)
-        if factors.rank < self.active.sum():
+        (inverse, least), width = self._guide(panels, weights[order]), len(self.active)
+        if inverse is None:
             return Solved(np.full(width, np.nan), lambda lines: np.full((len(lines), width), np.nan))
 
         def solve(lines: Floats) -> Floats:
-            return factors.solve(lines.T).T
+            return inverse.times(lines.T).T
 
         own = weights[None, order]
         change = minimise_together(partial(self._evaluate, panels, own), solve, (1, width), _SUBSET_TOLERANCE, least)
@@ -150,23 +155,22 @@ class GLMProblem:
             taken += [panel.take(slice(at, at + _PANEL_ROWS)) for at in range(0, len(panel), _PANEL_ROWS)]
         return taken
 
-    def _factorise(self, panels: list[_Panel], weights: Floats) -> tuple[Factorisation, float]:
-        """This only guides the steps, so a wide one may be rough. Also, the gain from a step too small to matter."""
+    def _guide(self, panels: list[_Panel], weights: Floats) -> tuple[Inverse | None, float]:
+        """What steers the steps, or None if these rows leave a coefficient open; and the gain from a step too small
+        to matter. With many columns, a few more steps cost less than the rows' own information matrix."""
         layout = self.panels[0].layout
-        gram, rough = Gram(layout), layout.dense > _WIDE and not layout.slots
-        squares = 0.0
+        gram, sums = Gram(layout) if layout.dense <= _WIDE else None, np.zeros(2)
         for panel, own in _paired(panels, weights):
             terms = self.family.terms(panel.y, panel.eta)
             information = terms.information * panel.weights * own
-            squares += float(own @ (terms.score * panel.weights) ** 2)
-            if rough:
-                scaled = panel.dense * np.sqrt(information, dtype=np.float32)[:, None]
-                gram.lower += scaled.T @ scaled
-            else:
+            sums += [own @ (terms.score * panel.weights) ** 2, information.sum()]
+            if gram:
                 gram.update((panel.matrix(), information))
-        if rough:
-            gram.diagonal = gram.lower.diagonal().copy()
-        return Factorisation(gram, self.active), _NEGLIGIBLE_STEP**2 * squares / gram.diagonal[0]
+        least = _NEGLIGIBLE_STEP**2 * sums[0] / sums[1]
+        if gram is None:
+            return self.guide, least
+        factors = Factorisation(gram, self.active)
+        return factors.inverse if factors.rank == self.active.sum() else None, least
 
     def _evaluate(self, panels: list[_Panel], lines: Floats, changes: Floats) -> tuple[Floats, Floats]:
         """Half the deviance under each line of weights, and its downhill gradient."""

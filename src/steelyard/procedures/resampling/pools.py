@@ -153,6 +153,8 @@ def draw_pools(
     )
 
     dealing, store = _Dealing(marker, population, stream(seed, "chunks"), splits, firsts, times), Store(workspace)
+    # Room for what will be loaded. Kept rows that would take it go to scratch files.
+    workspace.charge(int(row_bytes(table, columns) * (rows / splits).max()))
     view = View(table, (*columns, POSITION), lambda frame: frame)
     dealt = yield from summarise(view, lambda: _Deal(dealing, store), "Drawing subsets")
     counted = dealt.groups[0]
