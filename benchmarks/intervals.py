@@ -14,7 +14,7 @@ from benchmarks.publishing import ENVIRONMENT, ROOT, cell, data_folder, peak_byt
 
 ROWS, SMALL, REPLICATES = 10_000_000, 1000, 1000
 # A peer's time for 1,000 replicates is drawn as a straight line through its times for these.
-FEW = (2, 12)
+FEW = (2, 8)
 
 
 def weighted_mean(frame, weights):
@@ -49,8 +49,9 @@ CASES = {
         lambda run, d: run.run(d, lambda f: f["amount"].quantile(0.99), quiet=True),
     ),
     "auc(event, score)": (100, ["event", "score"], auc, lambda run, d: run.roc_auc(d["event"], d["score"])),
-    "function": (2, ["amount"], np.mean, lambda run, d: run.mean(d["amount"])),
+    "function": (2, ["amount"], np.mean, lambda run, d: run.run(d, lambda f: f["amount"].mean(), quiet=True)),
 }
+PEERS = {"SciPy": None, "rapidstats": "multinomial", "rapidstats, Poisson": "poisson"}
 GROUPED = {"mean(amount)": ["few", "many"], "median(amount)": ["few", "many"]}
 
 
@@ -89,53 +90,61 @@ def estimate(statistic, data, by=None):
 def worker(statistic, path, copies, by):
     """In a process of its own, for its peak memory."""
     data = [path] * int(copies)
-    table = estimate(statistic, data, by)
+    estimate(statistic, data, by)
     peak = peak_bytes()
-    width = (table["upper"] - table["lower"]).mean()
-    return {"seconds": best(lambda: estimate(statistic, data, by), 2), "peak": peak, "width": width}
+    return {"seconds": best(lambda: estimate(statistic, data, by), 2), "peak": peak}
 
 
-def ours(statistic, path, copies=1, by=""):
-    command = [sys.executable, "-m", "benchmarks.intervals", "worker", statistic, str(path), str(copies), by]
-    return json.loads(subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, check=True, stdout=subprocess.PIPE).stdout)
-
-
-def peers(statistic, frame, counts):
+def peer_worker(statistic, path, rows, name):
     """Seconds for 1,000 replicates."""
     import rapidstats
     from scipy import stats
 
     _, columns, plain, rapid = CASES[statistic]
-    frame, arrays = frame.select(columns), [frame[name].to_numpy() for name in columns]
-    batch = None if frame.height <= SMALL else 1
-    jobs = {
-        "SciPy": lambda count: stats.bootstrap(
-            arrays, plain, paired=True, n_resamples=count, batch=batch, method="percentile"
-        ),
-        "rapidstats": lambda count: rapid(rapidstats.Bootstrap(count, seed=1), frame),
-        "rapidstats, Poisson": lambda count: rapid(
-            rapidstats.Bootstrap(count, seed=1, sampling_method="poisson"), frame
-        ),
-    }
+    frame, small = pl.read_parquet(path, columns=columns, n_rows=int(rows)).rechunk(), int(rows) == SMALL
+    arrays = [series.to_numpy() for series in frame]
+
+    def job(count):
+        if name != "SciPy":
+            return rapid(rapidstats.Bootstrap(count, seed=1, sampling_method=PEERS[name]), frame)
+        batch = None if small else 1
+        return stats.bootstrap(arrays, plain, paired=True, n_resamples=count, batch=batch, method="percentile")
+
+    if small:
+        return best(lambda: job(REPLICATES), 1)
+    return np.polyval(np.polyfit(FEW, [best(lambda count=count: job(count), 1) for count in FEW], 1), REPLICATES)
+
+
+def in_process(*arguments):
+    command = [sys.executable, "-m", "benchmarks.intervals", *map(str, arguments)]
+    return json.loads(subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def ours(statistic, path, copies=1, by=""):
+    return in_process("ours", statistic, path, copies, by)
+
+
+def peers(statistic, path, rows):
+    """The fastest, and its time."""
     found = {}
-    for name, job in jobs.items():
-        if name == "SciPy" and plain is auc and batch:
-            # scikit-learn's AUC takes seconds a call, and rapidstats is far ahead.
-            continue
-        times = [best(lambda job=job, count=count: job(count), 1) for count in counts]
-        found[name] = np.polyval(np.polyfit(counts, times, 1), REPLICATES) if len(counts) > 1 else times[0]
+    for name in PEERS:
+        # scikit-learn's AUC takes seconds a call, and rapidstats is far ahead.
+        if name != "SciPy" or CASES[statistic][2] is not auc or rows == SMALL:
+            try:
+                found[name] = in_process("peer", statistic, path, rows, name)
+            except subprocess.CalledProcessError:
+                print(f"{name} failed on {statistic} of {rows:,} rows", flush=True)
     return min(found.items(), key=lambda pair: pair[1])
 
 
 def sections(folder):
     paths = write(folder)
-    path, frame = paths["snappy"], pl.read_parquet(paths["snappy"])
+    path, small = paths["snappy"], pl.read_parquet(paths["snappy"], n_rows=SMALL)
     ratios, growth = [], []
     for statistic, (target, *_) in CASES.items():
         title = "A mean as a function, by BLB" if statistic == "function" else f"`{statistic}`"
-        (peer, seconds), one, ten = peers(statistic, frame, FEW), ours(statistic, path), ours(statistic, path, 10)
-        small = frame.head(SMALL)
-        small_ratio = peers(statistic, small, [REPLICATES])[1] / best(lambda s=statistic, d=small: estimate(s, d), 1)
+        (peer, seconds), one, ten = peers(statistic, path, ROWS), ours(statistic, path), ours(statistic, path, 10)
+        small_ratio = peers(statistic, path, SMALL)[1] / best(lambda s=statistic, d=small: estimate(s, d), 1)
         ratio = seconds / one["seconds"]
         ratios.append(
             [
@@ -153,7 +162,6 @@ def sections(folder):
         for by in groupings:
             title = f"`{statistic}` by {'100' if by == 'few' else 'a million'} groups"
             growth.append([title, *(cell(ours(statistic, path, copies, by)) for copies in (1, 10))])
-    del frame
     plain = []
     for codec, file in paths.items():
         mean = pl.scan_parquet(file).select(pl.col("amount").mean())
@@ -193,7 +201,7 @@ def main(folder):
 
 
 if __name__ == "__main__":
-    if sys.argv[1:2] == ["worker"]:
-        print(json.dumps(worker(*sys.argv[2:])))
+    if work := {"ours": worker, "peer": peer_worker}.get(next(iter(sys.argv[1:]), None)):
+        print(json.dumps(work(*sys.argv[2:])))
     else:
         main(data_folder(__doc__)[0])

@@ -58,6 +58,19 @@ def uniforms(key: np.uint64, units: Keys | int) -> Floats:
 
 
 @kernel
+def _shuffle(key: np.uint64, order: Indices) -> None:
+    for i in range(1, len(order)):
+        other = int(uniform(key, np.uint64(i)) * (i + 1))
+        order[i], order[other] = order[other], order[i]
+
+
+def permutation(key: np.uint64, count: int) -> Indices:
+    order = np.arange(count)
+    _shuffle(key, order)
+    return order
+
+
+@kernel
 def _mix_half(state: np.uint32) -> np.uint32:
     state = np.uint32(np.uint32(state ^ np.uint32(state >> np.uint32(16))) * np.uint32(0x7FEB352D))
     state = np.uint32(np.uint32(state ^ np.uint32(state >> np.uint32(15))) * np.uint32(0x846CA68B))

@@ -7,7 +7,7 @@ import numpy as np
 
 from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.plan import Plan, map_tasks
-from steelyard.kernels.hashing import stream, uniforms
+from steelyard.kernels.hashing import permutation, stream, uniforms
 from steelyard.procedures import limits
 from steelyard.procedures.findings import LEAST_UNITS, Measures, too_few
 from steelyard.procedures.resampling.blocks import BLOCKS_IN_SUBSET, block_length, left_out_in_turn
@@ -136,7 +136,7 @@ def _acceleration(chunk: Chunk) -> Plan[Floats]:
     if sample.copies is not None or count < 3:
         return np.zeros(1)
     places = np.arange(sample.count)
-    sets = places * count // sample.count if sample.timed else np.argsort(uniforms(sample.key, sample.count)) % count
+    sets = places * count // sample.count if sample.timed else permutation(sample.key, sample.count) % count
     values = yield from left_out_in_turn(chunk, sample, sets, count)
     return limits.skew_of((values.mean(0) - values).T) / 6
 

@@ -6,10 +6,13 @@ from functools import cached_property
 import numpy as np
 
 from steelyard.contracts.arrays import Codes, Floats, Indices, Keys
-from steelyard.kernels.hashing import draw_blocks, draw_counts, stream, uniforms
+from steelyard.kernels.hashing import draw_blocks, draw_counts, permutation, stream, uniforms
 from steelyard.kernels.keys import KeyIndex
 from steelyard.kernels.ordering import order_by
 from steelyard.models.contract import Units
+
+# Odd, and unrelated to the step by which a stream goes from unit to unit.
+_APART = np.uint64(0xD1342543DE82EF95)
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,9 +86,9 @@ class Sample:
         """An order of the units in which any stretch is a fair sample: random, and even across the strata."""
         if self.timed:
             return np.arange(self.count)
-        chances = uniforms(stream(self.key, "shuffle"), self.count)
         if len(self.bounds) == 2:
-            return np.argsort(chances)
+            return permutation(stream(self.key, "shuffle"), self.count)
+        chances = uniforms(stream(self.key, "shuffle"), self.count)
         order = np.argsort(self._strata + chances)
         places = (np.arange(self.count) - self.bounds[self._strata] + chances) / self.sizes[self._strata]
         return order[np.argsort(places)]
@@ -121,7 +124,7 @@ class Sample:
         slots = self.count // size
         if number < slots:
             # In time, the first few should not all come from the beginning.
-            start = size * int(np.argsort(uniforms(self.key, slots))[number] if self.timed else number)
+            start = size * int(permutation(self.key, slots)[number] if self.timed else number)
         else:
             start = int(uniforms(key, 1)[0] * (self.count - size + 1))
         return self._select(self._shuffled[start : start + size], key)
@@ -197,4 +200,5 @@ def _generator(key: np.uint64) -> np.random.Generator:
 
 
 def replicate_keys(key: np.uint64, start: int, stop: int) -> Keys:
-    return np.array([stream(key, number) for number in range(start, stop)], np.uint64)
+    """Kernels mix each again before they use it."""
+    return stream(key, "replicates") + np.arange(start, stop, dtype=np.uint64) * _APART
