@@ -1,6 +1,8 @@
 """`estimate` as users meet it: groups, contrasts, notes, plots and refusals."""
 
 import pickle
+import subprocess
+import sys
 from datetime import date
 
 import numpy as np
@@ -274,3 +276,26 @@ def test_strata_narrow_a_quantile_and_are_not_taken_for_a_tail():
     cut = {"x": np.sort(rng.normal(size=1_500_000)), "s": np.arange(1_500_000) // 1500}
     assert row(sy.estimate("mean(x)", cut, strata="s"))["note"] is None
     assert "only one cluster: 20" in sy.estimate("mean(s)", {"s": strata}, strata="s", cluster="s").notes[-1]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+@pytest.mark.parametrize(
+    "call",
+    [
+        "['median(x1)', 'auc(y, x1)', 'sd(x2)'], data, by='f1'",
+        "'mean(x1)', data, by='cluster'",
+        "lambda frame, weights: frame['x1'].to_numpy() @ weights, data, columns=['x1'], diagnostic=False",
+    ],
+)
+def test_memory_does_not_grow_with_rows(call):
+    def peak(rows):
+        code = (
+            "import steelyard as sy;"
+            f"data = sy.simulate('logistic', rows={rows}, columns=2, factors=[5], clusters=10**5);"
+            f"sy.estimate({call}, memory_limit='50MB');"
+            "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
+        )
+        return 1024 * int(subprocess.run([sys.executable, "-c", code], capture_output=True, check=True).stdout)
+
+    # Holding one column of the further rows would take 8 bytes each.
+    assert peak(16_000_000) - peak(4_000_000) < 6 * 12_000_000

@@ -12,7 +12,7 @@ from scipy import stats
 from sklearn import metrics
 
 import steelyard as sy
-from steelyard.procedures.estimating import estimation
+from steelyard.procedures.estimating import layout
 from steelyard.sources import table
 from steelyard.summaries import partition, quantiles, scores
 from tests.support import ROOT, SHARED, assert_same_table, make_frame, needs_shared, row, shared_json
@@ -62,8 +62,8 @@ def arrays(frame):
 
 def shrink(patch, shard_rows=400, small_group=1):
     """Small data then takes the paths of large data: buckets, shards, scratch files and many passes."""
-    patch.setattr(estimation, "_SHARD_ROWS", shard_rows)
-    patch.setattr(estimation, "_SMALL_GROUP", small_group)
+    patch.setattr(layout, "_SHARD_ROWS", shard_rows)
+    patch.setattr(layout, "_SMALL_GROUP", small_group)
     patch.setattr(quantiles, "_MOST_KEPT", 300)
     patch.setattr(quantiles, "_LEAST_KEPT", 20)
     patch.setattr(scores, "_SHARD_ROWS", 150)
@@ -141,7 +141,7 @@ def test_errors_are_those_of_a_jackknife_by_brute_force(statistic, cluster):
 def test_buckets_give_nearly_the_errors_of_single_units(monkeypatch, design):
     frame = make_frame(30_000).with_columns(site=pl.int_range(pl.len()) // 4, y=pl.col("y") + 3 * (pl.col("h") == "u"))
     exact = sy.estimate(ALL, frame, by="event", diagnostic=False, **design).table()
-    monkeypatch.setattr(estimation, "_SHARD_ROWS", 1000)
+    monkeypatch.setattr(layout, "_SHARD_ROWS", 1000)
     hashed = sy.estimate(ALL, frame, by="event", diagnostic=False, **design).table()
     np.testing.assert_allclose(hashed["std_error"].to_numpy(), exact["std_error"].to_numpy(), rtol=0.1, atol=1e-9)
 
@@ -302,7 +302,7 @@ def test_buckets_are_fair_to_small_strata_and_uneven_counts(monkeypatch, size, o
     data = {"x": place + 30 * np.sin(h) * bool(strata), "h": h, "f": np.maximum(1000 // (1 + place) ** 2, 1)}
     errors = []
     for held in (10**6, 1000):
-        monkeypatch.setattr(estimation, "_SHARD_ROWS", held)
+        monkeypatch.setattr(layout, "_SHARD_ROWS", held)
         errors.append(sy.estimate(["mean(x)", "sum(x)"], data, strata=strata, **options).table()["std_error"])
     np.testing.assert_allclose(*errors, rtol=0.04)
 

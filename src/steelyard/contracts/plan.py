@@ -106,19 +106,30 @@ def feed_tasks(consumer: M, work: Sequence[Callable[[], Any]], label: str) -> Pl
     return (yield Tasks([lambda: consumer, *work], label))
 
 
-def run_here(plan: Plan[T]) -> T:
-    """The result of a plan that has its data at hand. Any tasks run one by one in this thread."""
+def run_plan(plan: Plan[T], respond: Callable[[Pass | Peek | Tasks], Any]) -> T:
     answer = None
     while True:
         try:
             request = plan.send(answer)
         except StopIteration as finished:
             return finished.value
+        # Summaries can be large: let go of the last before gathering the next.
+        answer = None
+        answer = respond(request)
+
+
+def run_here(plan: Plan[T]) -> T:
+    """The result of a plan that has its data at hand. Any tasks run one by one in this thread."""
+
+    def respond(request: Pass | Peek | Tasks) -> Any:
         if not isinstance(request, Tasks):
             raise RuntimeError("the plan asked for data")
-        answer = request.work[0]()
+        merged = request.work[0]()
         for task in request.work[1:]:
-            answer.merge(task())
+            merged.merge(task())
+        return merged
+
+    return run_plan(plan, respond)
 
 
 class _Mapped:

@@ -61,6 +61,13 @@ class Value:
         return getattr(self.dtype, "time_zone", None)
 
 
+def unit_note(name: str, value: Value) -> str | None:
+    """What a time or duration means as a number."""
+    if value.kind not in ("time", "duration"):
+        return None
+    return f"{name} is in days{' since 1970-01-01' * (value.kind == 'time')}."
+
+
 def parse_times(text: pl.Series, zone: str | None) -> pl.Series:
     text = text.str.strip_chars().replace(GAPS, None)
     times = as_time(text)

@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from steelyard.contracts.plan import Mergeable, Pass, Peek, Plan, Tasks, View
+from steelyard.contracts.plan import Mergeable, Pass, Peek, Plan, Tasks, View, run_plan
 from steelyard.contracts.workspace import Workspace
 from steelyard.engine.cache import BlockCache
 from steelyard.engine.progress import terminal_progress
@@ -41,21 +41,16 @@ class Driver:
         self._stopping = threading.Event()
 
     def run(self, plan: Plan[T]) -> T:
-        answer = None
-        while True:
-            try:
-                request = plan.send(answer)
-            except StopIteration as finished:
-                return finished.value
-            # Summaries can be large: let go of the last before gathering the next.
-            answer = None
-            match request:
-                case Pass():
-                    answer = self._pass(request)
-                case Peek(view):
-                    answer = next((block for block in map(view.prepare, _windows(view)) if len(block)), None)
-                case Tasks():
-                    answer = self._tasks(request)
+        return run_plan(plan, self._respond)
+
+    def _respond(self, request: Pass | Peek | Tasks) -> Any:
+        match request:
+            case Pass():
+                return self._pass(request)
+            case Peek(view):
+                return next((block for block in map(view.prepare, _windows(view)) if len(block)), None)
+            case Tasks():
+                return self._tasks(request)
 
     def stream(self, view: View[T], label: str) -> Iterator[T]:
         """Every block in row order. Only a few are prepared ahead of a slow consumer."""

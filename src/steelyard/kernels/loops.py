@@ -23,7 +23,7 @@ def _new_tile(width: int) -> Floats:
 
 
 @kernel
-def load(addresses: Indices, shifts: Floats, start: int, scales: Floats, tile: Floats) -> None:
+def load(addresses: Indices, shifts: Floats, start: int, scales: Floats, tile: np.ndarray) -> None:
     """Fetch as many rows as there are `scales`, and multiply them by those."""
     for j in range(len(addresses)):
         x, line, shift = carray(floats_at(addresses[j] + 8 * start), len(scales)), tile[j], shifts[j]

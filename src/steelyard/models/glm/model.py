@@ -16,6 +16,7 @@ from steelyard.design.basis import touched_by
 from steelyard.design.formula import Formula, parse_formula
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import WEIGHT_ROLES, Roles, columns_of, parse_roles
+from steelyard.design.values import unit_note
 from steelyard.models.contract import INFERENCES, Capabilities, Curvature, Gatherer, Scores, Solution
 from steelyard.models.glm.evaluation import State, scores_of
 from steelyard.models.glm.families import FAMILIES, Binomial, Family, NegativeBinomial, Tweedie
@@ -188,9 +189,9 @@ class _Recipe:
             notes.append(f"The event is {outcome.name} = {quoted(event)}, against {quoted(other)}.")
         for variable in search.encoder.design.columns.variables:
             value = variable.expression.compile(schema)
-            kind, declared = value.kind, variable.categorical or value.dtype == pl.Enum
-            if not variable.levels and kind in ("time", "duration"):
-                notes.append(f"{variable.name} is in days{' since 1970-01-01' * (kind == 'time')}.")
+            declared = variable.categorical or value.dtype == pl.Enum
+            if not variable.levels and (note := unit_note(variable.name, value)):
+                notes.append(note)
             elif variable.levels and not declared and (example := variable.levels.numeric_example()):
                 notes.append(
                     f"{variable.name} is a factor, because of values such as {quoted(example)}. "

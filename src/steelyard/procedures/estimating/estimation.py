@@ -11,49 +11,30 @@ from functools import cached_property, partial
 import numpy as np
 
 from steelyard.contracts.arrays import Floats
-from steelyard.contracts.errors import listed
 from steelyard.contracts.plan import Plan, View, map_tasks, run_here, summarise, together
 from steelyard.contracts.source import POSITION, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.dropping import no_usable_rows
 from steelyard.design.population import MOST_LISTED_CLUSTERS, Population
-from steelyard.design.structure import Marker
 from steelyard.models.statistics.aggregate import Found, Setting
 from steelyard.models.statistics.statistic import Statistic, Statistics
 from steelyard.models.statistics.sums import Mean, Proportion
-from steelyard.procedures.estimating.buckets import LEAST_BUCKETS, MOST_BUCKETS, MOST_CELLS, Buckets
+from steelyard.procedures.estimating.buckets import LEAST_BUCKETS
 from steelyard.procedures.estimating.concluding import Conclusion, mind_constants
 from steelyard.procedures.estimating.jackknife import Cells, Jackknife
+from steelyard.procedures.estimating.layout import lay_out
+from steelyard.procedures.estimating.notes import dropped_rows, lone_strata, units_of_time
 from steelyard.procedures.estimating.observations import Account, Observer
 from steelyard.procedures.findings import Findings, Measures, Term
 from steelyard.procedures.limits import bucket_draws
 from steelyard.procedures.options import Options
 from steelyard.summaries.batches import Batches
-from steelyard.summaries.partition import MOST_SHARDS, LinePartition, Store
+from steelyard.summaries.partition import LinePartition, Store
 
-_SHARD_ROWS = 200_000
-_SHARD_GROUPS = 20_000
-_SMALL_GROUP = 1000
-_HUGE_GROUP = 2_000_000
 _SKETCH_ENTRIES = 1 << 23
 _LEAST_SKETCH = 32
 _PICTURED_GROUPS = 1000
 _DRAWN_BUCKETS = 1024
-
-
-def _observer(marker: Marker, population: Population, seed: int) -> Observer:
-    rows = population.group_rows
-    candidates = int((rows >= _SMALL_GROUP).sum()) if rows.sum() > _SHARD_ROWS else 0
-    wanted = int(np.clip(MOST_CELLS // max(candidates, 1), LEAST_BUCKETS, MOST_BUCKETS))
-    # With some slack, because strata round their numbers of buckets up.
-    room = (MOST_CELLS + MOST_CELLS // 2) // len(Buckets(population, wanted, seed))
-    large = max(min(candidates, room), int((rows > _HUGE_GROUP).sum()))
-    if 0 < large < len(rows):
-        population = population.renumbered(np.argsort(-rows, kind="stable"))
-    small = population.group_rows[large:]
-    loads = np.cumsum(np.maximum(small / max(_SHARD_ROWS, small.sum() / MOST_SHARDS), 1 / _SHARD_GROUPS)) // 1.000001
-    firsts = large + np.append(np.flatnonzero(np.diff(loads, prepend=-1)), len(small))
-    return Observer(marker, Buckets(population, wanted, seed), large, firsts.astype(np.uint32))
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +48,8 @@ class Estimation:
     @cached_property
     def _observer(self) -> Observer:
         marker = self.statistics.marker(self.population.structure, self.table.schema)
-        return _observer(marker, self.population, self.options.seed)
+        aggregates = sum(len(statistic.aggregates) for statistic in self.statistics.statistics)
+        return lay_out(marker, self.population, aggregates, self.options.seed)
 
     @cached_property
     def _roles(self) -> set[str]:
@@ -124,35 +106,11 @@ class Estimation:
             assert observer.population.groups is not None and self.population.groups is not None
             places = observer.population.groups.find(self.population.groups.keys)
             terms = [replace(term, measures=term.measures.take(places)) for term in terms]
-        dropped, notes = self._dropped(account)
-        return Findings(
-            self.population.labels, terms, self._method, account.used, dropped, notes + self._notes(account)
-        )
-
-    def _dropped(self, account: Account) -> tuple[dict[str, int], list[str]]:
-        """By cause, where all the statistics drop the same rows; and otherwise in a note for each."""
-        names: dict[str, list[str]] = {}
-        for statistic, causes in zip(self.statistics.statistics, account.dropped, strict=True):
-            names.setdefault(listed(f"{count:,} that {cause}" for cause, count in causes.items()), []).append(
-                statistic.name
-            )
-        if len(names) == 1 and account.dropped[0].total() == account.unused:
-            return dict(account.dropped[0]), []
-        notes = [f"Rows left out of {listed(own)}: {causes}" for causes, own in names.items() if causes]
-        return {"are left out of every statistic": account.unused} if account.unused else {}, notes
-
-    def _notes(self, account: Account) -> list[str]:
-        notes = []
-        for argument in self.statistics.arguments:
-            kind = argument.expression.compile(self.table.schema).kind
-            if kind in ("time", "duration") and not argument.counted:
-                notes.append(f"{argument.expression.text} is in days{' since 1970-01-01' * (kind == 'time')}.")
-        if "strata" in self._roles and self._setting.confidence and (lone := int((account.shares.units == 1).sum())):
-            unit = "cluster" if "cluster" in self._roles else "row"
-            notes.append(
-                f"Strata with only one {unit}: {lone:,}. They make the intervals wider; merge them with others."
-            )
-        return notes
+        dropped, notes = dropped_rows(self.statistics, account)
+        notes += units_of_time(self.statistics, self.table.schema)
+        if "strata" in self._roles and self._setting.confidence:
+            notes += lone_strata(account, "cluster" if "cluster" in self._roles else "row")
+        return Findings(self.population.labels, terms, self._method, account.used, dropped, notes)
 
     def _spans_groups(self, statistic: Statistic) -> bool:
         """Whether a group's error depends on the units outside it."""
