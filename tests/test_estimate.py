@@ -147,7 +147,7 @@ def test_groups_that_share_clusters_keep_their_covariance(pairs, inference, rel)
     }
     found = row(sy.estimate("mean(x)", data, by="when", cluster="id", inference=inference).contrast("after", "before"))
     assert found["std_error"] == pytest.approx(stats.sem(after - before), rel)
-    assert found["upper"] - found["lower"] < 6 * stats.sem(after - before) or inference == "bootstrap"
+    assert found["upper"] - found["lower"] < 6 * stats.sem(after - before)
 
 
 def test_groups_keep_their_types_and_declared_order():

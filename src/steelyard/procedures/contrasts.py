@@ -9,6 +9,7 @@ from steelyard.procedures.findings import Measures, Term
 from steelyard.procedures.limits import skew_of, skewed_limits
 
 _HALVINGS = 60
+_CLOSE = 0.5
 
 
 def contrast(term: Term, first: int, second: int, ratio: bool, confidence: float) -> Measures:
@@ -27,6 +28,10 @@ def contrast(term: Term, first: int, second: int, ratio: bool, confidence: float
     lengths = np.linalg.norm(pair.sketch.astype(float), axis=1, keepdims=True)
     directions = np.nan_to_num(pair.sketch / lengths) * term.joint
     correlation = float(np.clip(directions[0] @ directions[1], -1, 1))
+    close = correlation > _CLOSE
+    if close:
+        # The noise in two errors would swamp a small difference, but the noise in two sketches is the same.
+        pair.error = pair.error * lengths[:, 0] / np.sqrt(lengths.prod())
 
     def combine(one: Floats, other: Floats) -> Floats:
         return np.sqrt(np.maximum(one * one + other * other - 2 * correlation * one * other, 0))
@@ -34,7 +39,7 @@ def contrast(term: Term, first: int, second: int, ratio: bool, confidence: float
     def limits(factor: float) -> Floats:
         """Of a - factor * b."""
         centre, error = a - factor * b, combine(pair.error[0], factor * pair.error[1])
-        if term.joint and term.smooth:
+        if close and term.smooth:
             # What the groups share cancels, and its skewness with it.
             parts = pair.error[0] * directions[0] - factor * pair.error[1] * directions[1]
             return skewed_limits(centre, error, measures.df, skew_of(parts), confidence)[:, 0]

@@ -27,7 +27,8 @@ class Measures:
     clusters: Floats
     note: NDArray[np.object_]
     sketch: NDArray[np.float32]
-    """For each group, what some random parts of the data add to its estimate. The parts are the same for all."""
+    """For each group, what some random parts of the data add to its estimate, in standard errors. The parts
+    are the same for all."""
 
     @classmethod
     def of(cls, estimate: Floats, rows: Floats) -> "Measures":
@@ -72,7 +73,7 @@ class Term:
     joint: bool = False
     """Whether groups share their errors, as the sketches then show."""
     smooth: bool = False
-    """Whether its limits follow from its sketch alone."""
+    """Whether limits can be had from a sketch alone."""
 
 
 @dataclass(frozen=True, eq=False)

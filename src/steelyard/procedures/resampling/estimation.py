@@ -161,7 +161,7 @@ class Resampling:
             sketch = np.zeros((terms, SHARED_REPLICATES))
             if judgement.replicates:
                 sketch = yield from shared_replicates(resampler_of(group), terms, span)
-            judgement.measures.sketch = sketch.astype(np.float32)
+            judgement.measures.sketch = (sketch / judgement.measures.error[:, None]).astype(np.float32)
 
     def _findings(self, base: Findings, names: list[list[str]], judgements: list[Judgement], drawn: Drawn) -> Findings:
         """Every group gets every term, whichever ones its own rows gave."""
@@ -175,7 +175,8 @@ class Resampling:
             parts.append(Measures.concatenate([judgement.measures, absent]).take([places.get(n, -1) for n in every]))
         measures = Measures.concatenate(parts)
         terms = [
-            Term(name, measures.take(slice(at, None, len(every))), joint=self._joint) for at, name in enumerate(every)
+            Term(name, measures.take(slice(at, None, len(every))), joint=self._joint, smooth=True)
+            for at, name in enumerate(every)
         ]
         resampled = [judgement for judgement in judgements if judgement.replicates]
         largest = max(resampled, key=lambda one: one.measures.rows.max(), default=None)

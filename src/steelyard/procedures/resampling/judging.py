@@ -167,7 +167,7 @@ def _check(measures: Measures, replicates: Replicates, bias: Floats | None) -> N
 
 
 def shared_replicates(resampler: Resampler, terms: int, span: float) -> Plan[Floats]:
-    """Each term on random halves of the clusters, which are the same halves for every group; scaled to length one.
+    """Each term on random halves of the clusters, which are the same halves for every group.
 
     In time, the clusters are stretches of length `span`.
     """
@@ -184,5 +184,4 @@ def shared_replicates(resampler: Resampler, terms: int, span: float) -> Plan[Flo
         return solved.again(np.where(chosen, 1.5, 0.5)[None])[0]
 
     values = np.array((yield from map_tasks([partial(on_half, n) for n in range(SHARED_REPLICATES)], "Pairing groups")))
-    values -= values.mean(0)
-    return np.nan_to_num(values / np.linalg.norm(values, axis=0)).T
+    return np.nan_to_num(values - values.mean(0)).T
