@@ -140,6 +140,7 @@ SCENARIOS = [
         normal(5000),
         "quantile(x, 0.75) - quantile(x, 0.25)",
         2 * stats.norm.ppf(0.75),
+        narrow=True,
     ),
     Scenario(
         "Trimmed mean of Cauchy, n = 5,000",

@@ -66,7 +66,9 @@ class Quantile(Aggregate):
             rows = np.floor(np.nan_to_num(rows))
             limits = yield from selector.at(self._limit_ranks(census, rows, confidence))
         limits = _around(limits, estimates)
-        sparsity = np.abs(limits - estimates).max(0) / np.where(reach > 0, reach, np.inf)
+        sides = np.abs(limits - estimates)
+        # Among ties, the whole of the uncertainty may lie on one side.
+        sparsity = np.where(sides.min(0) > 0, sides.mean(0), sides.max(0)) / np.where(reach > 0, reach, np.inf)
         line, shares = np.where(below > through, 1, 2), tally.totals / tally.totals[0]
 
         def value(sums: Floats, group: Codes) -> Floats:
