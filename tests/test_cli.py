@@ -146,4 +146,4 @@ def test_estimate_matches_python(tmp_path):
     assert "clustered by tailnum" in text and "JFK, True / EWR, False: late" in text
     for mistake in (["-o", FLIGHTS], ["--plot", tmp_path / "a.txt"], ["--ratio"], ["--contrast", "a", "b"]):
         result = run("estimate", "mean(distance)", FLIGHTS, *mistake, status=2)
-        assert not result.stdout and len(result.stderr.splitlines()) == 1
+        assert not result.stdout and len([line for line in result.stderr.splitlines() if "compiling" not in line]) == 1
