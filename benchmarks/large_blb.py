@@ -13,6 +13,7 @@ from benchmarks.publishing import peak_bytes, publish, table, verdict
 from simulations.support import unfitted
 from steelyard.contracts.source import POSITION
 from steelyard.engine.driver import driving
+from steelyard.engine.resources import Resources
 from steelyard.procedures.options import Options
 from steelyard.procedures.resampling.coefficients import draw_for, replicate
 
@@ -55,7 +56,7 @@ def scikit_learn(x, y):
 def main():
     data = sy.simulate("logistic", rows=ROWS, columns=COLUMNS, correlation=0, seed=1)
     truth = asymptotic_widths(data)
-    with driving("3GB") as driver:
+    with driving(Resources("3GB")) as driver:
         refit, start = unfitted(data, "binomial", driver.workspace), time.perf_counter()
         drawn = driver.run(draw_for(refit, {}, ROWS ** (OPTIONS.gamma - 1), OPTIONS, driver.workspace))
         drawing, start = time.perf_counter() - start, time.perf_counter()

@@ -1,11 +1,16 @@
 """Data and comparisons that the tests share."""
 
 import json
+import pickle
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 import pytest
+
+from steelyard.sources.table import PieceTable
 
 ROOT = Path(__file__).parents[1]
 FLIGHTS = ROOT / "examples" / "flights.parquet"
@@ -60,3 +65,42 @@ def assert_same_table(first, second, rel=1e-9):
     assert one["note"].to_list() == two["note"].to_list()
     for name in ("estimate", "std_error", "lower", "upper"):
         np.testing.assert_allclose(one[name].to_numpy(), two[name].to_numpy(), rtol=rel, atol=rel * 1e-2)
+
+
+class Twice(Executor):
+    """Runs every task twice, in this thread, from a copy of its arguments. It notes the bytes that travel."""
+
+    def __init__(self):
+        self.sent, self.returned = [], []
+
+    def submit(self, function, *arguments):
+        future, sent = Future(), pickle.dumps(arguments)
+        try:
+            answers = [function(*pickle.loads(sent)) for _ in range(2)]  # noqa: S301
+        except Exception as error:
+            future.set_exception(error)
+            return future
+        self.sent.append(len(sent))
+        self.returned.append(len(answers[1] or b""))
+        future.set_result(answers[1])
+        return future
+
+
+class Killed(BaseException):
+    pass
+
+
+@contextmanager
+def counting_reads(kill_at=None):
+    """Yields the list of parts that are read. The read with this number is the end of the call."""
+    reads, read = [], PieceTable.read
+
+    def counted(table, part, *arguments, **options):
+        if len(reads) == kill_at:
+            raise Killed
+        reads.append(part)
+        return read(table, part, *arguments, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(PieceTable, "read", counted)
+        yield reads

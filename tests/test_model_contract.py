@@ -16,7 +16,7 @@ from pyarrow import feather
 import steelyard as sy
 from steelyard.models.contract import RESAMPLING
 from steelyard.sources import forking, table
-from tests.support import FLIGHTS, assert_same_table, assert_terms, by_term, make_frame
+from tests.support import FLIGHTS, Killed, Twice, assert_same_table, assert_terms, by_term, counting_reads, make_frame
 
 EXAMPLES = {
     "GLM": [
@@ -90,6 +90,63 @@ def test_save_load_and_pickle(frame, tmp_path, model, options):
     for copy in (sy.load(tmp_path / "fit.sy"), pickle.loads(pickle.dumps(fit))):  # noqa: S301
         assert copy.table().equals(fit.table()) and repr(copy) == repr(fit) and copy.notes == fit.notes
         assert copy.predict(frame, interval=interval).equals(expected)
+
+
+@pytest.fixture(scope="module")
+def stored(frame, tmp_path_factory):
+    path = tmp_path_factory.mktemp("stored") / "data.parquet"
+    frame.write_parquet(path, row_group_size=500)
+    return path
+
+
+@every_case
+def test_any_executor(stored, small_parts, request, model, options):
+    """Each case takes its turn with one of them. Every model meets each, and so does every inference."""
+    turn = (CASES.index((model, options)) + MODELS.index(model) * 2) % 3
+    executor = [Twice, lambda: request.getfixturevalue("processes"), lambda: request.getfixturevalue("cluster").client]
+    found, expected = sy.fit(model, stored, executor=executor[turn](), **options), sy.fit(model, stored, **options)
+    assert_same_table(found, expected, 1e-10)
+    assert (found.notes, found.statistics) == (expected.notes, pytest.approx(expected.statistics, rel=1e-10))
+
+
+@every_case
+def test_any_device(frame, strict_device, model, options):
+    if "cuda" not in model.capabilities.devices:
+        with pytest.raises(sy.SteelyardError, match="runs on cpu only"):
+            sy.fit(model, frame, device="cuda", **options)
+        return
+    # Replicates are found with 32-bit products, and only to a share of their spread.
+    tolerance = 1e-3 if options["inference"] in RESAMPLING else 1e-9
+    assert_same_table(sy.fit(model, frame, device="cuda", **options), sy.fit(model, frame, **options), tolerance)
+    assert strict_device.placed
+
+
+@every_case
+def test_a_killed_fit_resumes(stored, small_parts, tmp_path, model, options):
+    options = options | {"memory_limit": "200MB"}
+    with counting_reads() as reads:
+        expected = sy.fit(model, stored, **options)
+    with counting_reads(kill_at=len(reads) - 1), pytest.raises(Killed):
+        sy.fit(model, stored, checkpoint=tmp_path / "saved", **options)
+    with counting_reads() as again:
+        resumed = sy.fit(model, stored, checkpoint=tmp_path / "saved", **options)
+    assert resumed.table().equals(expected.table()) and repr(resumed) == repr(expected)
+    assert len(again) < len(reads) and not (tmp_path / "saved").exists()
+
+
+@pytest.mark.parametrize("clustering", [{}, {"cluster": "site"}])
+@pytest.mark.parametrize("model", MODELS)
+def test_stopping_early(model, clustering, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.modules[sy.fit.__module__], "_FIRST_ROWS", 500)
+    frame = make_frame(40_000)
+    exact, early = sy.fit(model, frame, **clustering), sy.fit(model, frame, margin=1e6, **clustering)
+    assert 0.05 < early.share_read < 0.5 and early.rows_used == pytest.approx(40_000 * early.share_read)
+    # Knots and centres are learned from the rows that are read, so the fits are compared by what they predict.
+    predicted, truth = early.predict(frame[:200], interval="mean"), exact.predict(frame[:200])["prediction"]
+    assert truth.is_between(predicted["lower"], predicted["upper"]).mean() > 0.8
+    early.save(tmp_path / "fit.sy")
+    assert repr(sy.load(tmp_path / "fit.sy")) == repr(early)
+    assert sy.fit(model, frame, time_limit="1h", **clustering).table().equals(exact.table())
 
 
 @pytest.mark.parametrize("model", MODELS)

@@ -3,6 +3,8 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from steelyard.contracts.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from steelyard.contracts.errors import SteelyardError
     from steelyard.models.glm.model import GLM
@@ -14,7 +16,6 @@ if TYPE_CHECKING:
     from steelyard.verbs.scan import scan
     from steelyard.verbs.simulate import simulate
 
-__version__ = "0.1.0"
 __all__ = ["GLM", "Estimates", "Fit", "SteelyardError", "estimate", "fit", "load", "scan", "simulate"]
 
 # Imported on first use, so that `steelyard --help` loads none of the numerical stack.

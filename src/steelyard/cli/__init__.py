@@ -4,8 +4,11 @@ import gc
 import os
 import signal
 import sys
+import time
 
 from steelyard.contracts.errors import SteelyardError
+
+STARTED = time.monotonic()
 
 
 def main() -> None:
@@ -26,6 +29,8 @@ def main() -> None:
             app(prog_name="steelyard")
         finally:
             sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
     except BrokenPipeError:
         # Whoever was reading has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -40,4 +45,6 @@ def main() -> None:
 def _stop(number: int, frame: object) -> None:
     # A second Ctrl-C must not cut the cleaning short.
     signal.signal(number, signal.SIG_IGN)
+    if number == signal.SIGINT:
+        raise KeyboardInterrupt
     sys.exit(128 + number)

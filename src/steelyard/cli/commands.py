@@ -2,6 +2,9 @@
 
 import gc
 import re
+import signal
+import sys
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,8 +12,10 @@ from typing import Any
 import click
 
 import steelyard as sy
+from steelyard.cli import STARTED
 from steelyard.contracts.errors import SteelyardError, printable, quoted
 
+_EXIT_SECONDS = 0.1
 _data = click.argument("data", nargs=-1, required=True)
 _where = click.option(
     "--where",
@@ -39,9 +44,35 @@ def _inference(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--replicates", type=int, metavar="N", help="In all; or for blb, of each subset."),
         click.option("--draws", help="multinomial or poisson."),
     ]
+    return _with(options, command)
+
+
+def _resources(command: Callable[..., None]) -> Callable[..., None]:
+    options = [
+        click.option("--time-limit", metavar="TIME", help="Such as 30s. Reads a sample if it must."),
+        click.option("--margin", metavar="SIZE", help="Stop at this half-width, such as 1%."),
+        click.option("--executor", metavar="ADDRESS", help="A Dask scheduler, such as tcp://host:8786."),
+        click.option("--device", default="cpu", help="Or, for fit, cuda."),
+        click.option("--checkpoint", metavar="FOLDER", help="Save progress here, and resume from it."),
+        _memory_limit,
+    ]
+    return _with(options, command)
+
+
+def _with(options: list[Callable[..., Any]], command: Callable[..., None]) -> Callable[..., None]:
     for option in reversed(options):
         command = option(command)
     return command
+
+
+def _on_the_clock(options: dict[str, Any]) -> dict[str, Any]:
+    """A time limit counts from the start of the command."""
+    from steelyard.procedures.stopping.goals import parse_seconds
+
+    if options["time_limit"] is None:
+        return options
+    left = parse_seconds(options["time_limit"]) - (time.monotonic() - STARTED) - _EXIT_SECONDS
+    return options | {"time_limit": max(left, 1e-3)}
 
 
 class _Command(click.Command):
@@ -53,11 +84,24 @@ class _Command(click.Command):
                 raise click.UsageError(f"{option.opts[0]} may be given only once.", ctx)
         return super().parse_args(ctx, args)
 
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            # Click would print "Aborted!" and exit with 1.
+            sys.exit(128 + signal.SIGINT)
+
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110})
 @click.version_option(sy.__version__, message="steelyard %(version)s")
 def app() -> None:
     """Statistical models with honest error bars, from data of any size."""
+
+
+def _end(interrupted: bool) -> None:
+    """The estimate so far has been printed, but a script must still learn of the Ctrl-C."""
+    if interrupted:
+        raise KeyboardInterrupt
 
 
 def _imports_done() -> None:
@@ -85,7 +129,7 @@ def _imports_done() -> None:
 @click.option("--test", multiple=True, metavar="HYPOTHESIS", help="Also test a term or an equation. May be repeated.")
 @click.option("--exp", is_flag=True, help="Show odds ratios or rate ratios.")
 @click.option("--save", metavar="FILE", help="Save the model, for predict.")
-@_memory_limit
+@_resources
 @_json
 def fit(
     formula: str, data: list[str], test: list[str], exp: bool, save: str | None, as_json: bool, **options: Any
@@ -102,26 +146,28 @@ def fit(
     source = sy.scan(data)
     if save is not None:
         check_destination(save, source.paths)
-    result = fit(formula, source, **options)
+    result = fit(formula, source, **_on_the_clock(options))
     tests = [result.test(hypothesis) for hypothesis in test]
     if save is not None:
         result.save(save)
-    if not as_json:
+    if as_json:
+        print_json(
+            {
+                "rows_used": result.rows_used,
+                "notes": result.notes,
+                "table": result.table(exp).to_dicts(),
+                "rows_dropped": result.rows_dropped,
+                "share_read": result.share_read,
+                "inference": result.inference,
+                "confidence": options["confidence"],
+                "references": result.references,
+                "statistics": result.statistics,
+                "tests": [one.table().row(0, named=True) for one in tests],
+            }
+        )
+    else:
         print(result.summary(exp), *tests, sep="\n\n")
-        return
-    print_json(
-        {
-            "rows_used": result.rows_used,
-            "notes": result.notes,
-            "table": result.table(exp).to_dicts(),
-            "rows_dropped": result.rows_dropped,
-            "inference": result.inference,
-            "confidence": options["confidence"],
-            "references": result.references,
-            "statistics": result.statistics,
-            "tests": [one.table().row(0, named=True) for one in tests],
-        }
-    )
+    _end(result.interrupted)
 
 
 @app.command(cls=_Command)
@@ -145,7 +191,7 @@ def fit(
 @click.option("--output", "-o", metavar="FILE", help="Write the whole table to this file.")
 @click.option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")
 @click.option("--plot-kind", default="intervals", help="Or replicates or convergence.")
-@_memory_limit
+@_resources
 @_json
 def estimate(statistic: str, data: list[str], also: list[str], as_json: bool, **options: Any) -> None:
     """Estimate statistics, with intervals.
@@ -165,7 +211,9 @@ def estimate(statistic: str, data: list[str], also: list[str], as_json: bool, **
         name, text = match.groups() if match else (text, text)
         if named.setdefault(name, text) != text:
             raise SteelyardError(f"Two statistics are named {quoted(name)}.")
-    delivery(estimate(named, source, **options), options["confidence"], source.paths)
+    result = estimate(named, source, **_on_the_clock(options))
+    delivery(result, options["confidence"], source.paths)
+    _end(result.interrupted)
 
 
 @app.command(cls=_Command)

@@ -20,7 +20,7 @@ class Delivery:
     plot: str | None
     plot_kind: str
 
-    def check(self, inputs: Sequence[Path]) -> None:
+    def check(self, inputs: Sequence[str | Path]) -> None:
         """Before any work is done."""
         require_choice("kind of plot", self.plot_kind, PLOTS)
         if self.ratio and not self.contrasts:
@@ -34,7 +34,7 @@ class Delivery:
 
             check_image(self.plot, inputs)
 
-    def __call__(self, result: Estimates, confidence: float, inputs: Sequence[Path]) -> None:
+    def __call__(self, result: Estimates, confidence: float, inputs: Sequence[str | Path]) -> None:
         table = result.table()
         several = table.columns.index("term") > 1
         pairs = [[next(csv.reader([name]), []) if several else name for name in pair] for pair in self.contrasts]
@@ -50,6 +50,7 @@ class Delivery:
                     "notes": result.notes,
                     "table": [] if self.output else table.to_dicts(),
                     "rows_dropped": result.rows_dropped,
+                    "share_read": result.share_read,
                     "inference": result.inference,
                     "confidence": confidence,
                     "contrasts": [row for one in contrasts for row in one.table().to_dicts()],

@@ -48,7 +48,7 @@ class _Counted:
 
 
 def deliver_predictions(
-    predictions: Predictions, source: Source, output: str | None, inputs: Sequence[Path], as_json: bool
+    predictions: Predictions, source: Source, output: str | None, inputs: Sequence[str | Path], as_json: bool
 ) -> None:
     if output is None:
         _print_predictions(predictions, source, as_json)

@@ -44,6 +44,10 @@ class View(Generic[Block]):
     """Size of a prepared row. Giving it lets the driver keep blocks between passes."""
     light: bool = False
     """Whether so little is done with each row that frames may as well be long."""
+    at_hand: bool = False
+    """Whether its rows are so few, and already in memory, that sending them to workers would be a waste."""
+    device_bytes: int = 0
+    """What a prepared row takes on the device, besides `row_bytes`."""
 
 
 @dataclass(frozen=True)

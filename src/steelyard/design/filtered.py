@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from steelyard.contracts.errors import SteelyardError, quoted
-from steelyard.contracts.source import NO_INTENT, Derived, Intent, Source, Table
+from steelyard.contracts.source import NO_INTENT, Derived, Intent, Source, Table, at_a_glance
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.expression import Expression
 from steelyard.design.program import Program
@@ -16,7 +16,7 @@ class Filtered(Derived):
         if not isinstance(where, str):
             raise SteelyardError('where= takes text, such as "fare > 0".')
         super().__init__(source)
-        self._condition = Expression.parse(where, set(source.columns), source.label)
+        self._condition = at_a_glance(source, lambda seen: Expression.parse(where, set(seen.columns), seen.label))
 
     @property
     def label(self) -> str:
@@ -29,4 +29,4 @@ class Filtered(Derived):
         if value.kind not in ("boolean", "null"):
             raise SteelyardError(f"where= needs a condition such as 'fare > 0', not {quoted(condition.text)}.")
         program = Program([value.as_boolean()], [condition.text])
-        return table.where(lambda frame: program(frame)[0], condition.columns)
+        return table.where(lambda frame: program(frame)[0], condition.columns, condition.text)

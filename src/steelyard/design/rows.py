@@ -3,13 +3,14 @@
 import ast
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from steelyard.contracts.arrays import Floats, Keys
+from steelyard.contracts.devices import HOST, Device
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import View
 from steelyard.contracts.source import POSITION, Source, Table
@@ -19,6 +20,7 @@ from steelyard.design.expression import Expression
 from steelyard.design.program import Program
 from steelyard.design.variables import Variable, as_labels
 from steelyard.design.weights import Weights, check_not_negative, checked_weights
+from steelyard.kernels.device_matrix import on_device
 from steelyard.kernels.hashing import stable_keys
 from steelyard.kernels.keys import ABSENT
 from steelyard.kernels.matrix import Matrix
@@ -78,16 +80,24 @@ class Encoder:
     outcome: Variable
     roles: Roles
     check_outcome: Callable[[Floats], None]
-    kept: bool = True
-    """Whether blocks are worth keeping between passes."""
     numbered: bool = False
     """Whether rows are to have their positions in place of clusters."""
+    device: Device = HOST
+    at_hand: bool = False
+    """Whether the table is a sample in memory."""
 
     @cached_property
     def view(self) -> View[Rows]:
         row_bytes = self.design.row_bytes + 8 * (1 + len(self.roles) + len(self.roles.keys() & set(WEIGHT_ROLES)))
         columns = columns_of(self._inputs) + (POSITION,) * self.numbered
-        return View(self.table, columns, self.prepare, row_bytes + 8 * self.numbered if self.kept else None)
+        moved = 0 if self.device.is_host else 8 * self.design.columns.layout.dense
+        # A sample is small and is read in place; keeping its blocks would push out those of the table.
+        kept = None if self.at_hand and not moved else row_bytes + 8 * self.numbered - moved
+        return View(self.table, columns, self.placed, kept, at_hand=self.at_hand, device_bytes=moved)
+
+    def placed(self, frame: pl.DataFrame) -> Rows:
+        rows = self.prepare(frame)
+        return rows if self.device.is_host else replace(rows, x=on_device(rows.x, self.device), y=rows.y.copy())
 
     @cached_property
     def _inputs(self) -> list[Expression]:

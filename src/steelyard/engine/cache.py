@@ -5,6 +5,9 @@ from typing import Any
 from steelyard.contracts.plan import View
 from steelyard.contracts.workspace import Workspace
 
+# The rest is for the products of the blocks in flight.
+_DEVICE_SHARE = 0.7
+
 
 class BlockCache:
     """Holds parts of one view: the latest that asked to be kept. Plans do not return to old views."""
@@ -14,6 +17,7 @@ class BlockCache:
         self._view: View[Any] | None = None
         self._parts: dict[int, list[Any]] = {}
         self._reserved = 0
+        self._device_room = 0.0
 
     def blocks(self, view: View[Any], part: int) -> list[Any] | None:
         return self._parts.get(part) if view is self._view else None
@@ -25,8 +29,10 @@ class BlockCache:
         if view is not self._view:
             self._workspace.release(self._reserved)
             self._view, self._parts, self._reserved = view, {}, 0
-        size = view.row_bytes * view.table.part_rows[part]
-        if not self._workspace.reserve(size):
+            self._device_room = _DEVICE_SHARE * self._workspace.device.free_bytes()
+        size, on_device = (each * view.table.part_rows[part] for each in (view.row_bytes, view.device_bytes))
+        if on_device > self._device_room or not self._workspace.reserve(size):
             return None
+        self._device_room -= on_device
         self._reserved += size
         return self._parts.setdefault(part, [])

@@ -1,27 +1,36 @@
-"""Answers the requests of plans: reads parts, runs summaries in threads, and merges them in order.
+"""Answers the requests of plans: reads parts, runs summaries in threads or on workers, and merges them in order.
 
-How rows are divided into tasks depends on the table alone, so the number of threads never changes
-an answer.
+How rows are divided into tasks depends on the table alone, so the number of threads or workers never
+changes an answer.
 """
 
-import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, TypeVar
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from steelyard.contracts.plan import Mergeable, Pass, Peek, Plan, Tasks, View, run_plan
+from steelyard.contracts.source import Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.engine.cache import BlockCache
+from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.progress import terminal_progress
-from steelyard.engine.threads import in_order, limit_blas, serial_blas
+from steelyard.engine.resources import Resources
+from steelyard.engine.threads import Stop, in_order, keep_freed_memory, limit_blas, serial_blas
 from steelyard.sources.forking import refuse_if_stranded
+from steelyard.sources.table import even_frames
 
+if TYPE_CHECKING:
+    from steelyard.engine.remote.executors import Workers
+
+_Summarised = tuple[Mergeable, int, float]
+"""A summary, the part in which its rows begin, and their number."""
 T = TypeVar("T")
 
 # A part with more than this share of the rows would leave threads idle, so its frames are shared out.
@@ -33,22 +42,35 @@ _THREAD_BYTES = 60 * 10**6
 
 
 class Driver:
-    def __init__(self, workspace: Workspace, pool: ThreadPoolExecutor, threads: int) -> None:
+    def __init__(
+        self, workspace: Workspace, pool: ThreadPoolExecutor, threads: int, workers: "Workers | None", stop: Stop
+    ) -> None:
         self.workspace = workspace
-        self._pool = pool
+        self._pool, self._workers, self._stop = pool, workers, stop
         self._ahead = threads + 1
         self._cache = BlockCache(workspace)
-        self._stopping = threading.Event()
+        self._checkpoint: Checkpoint | None = None
 
     def run(self, plan: Plan[T]) -> T:
         return run_plan(plan, self._respond)
+
+    @contextmanager
+    def resuming(self, checkpoint: Checkpoint | None, table: Table) -> Iterator[None]:
+        """Passes in the block are saved, and taken from what was saved. The checkpoint goes once all is well."""
+        if checkpoint:
+            checkpoint.open(table)
+        self._checkpoint = checkpoint
+        yield
+        if checkpoint:
+            checkpoint.remove()
 
     def _respond(self, request: Pass | Peek | Tasks) -> Any:
         match request:
             case Pass():
                 return self._pass(request)
             case Peek(view):
-                return next((block for block in map(view.prepare, _windows(view)) if len(block)), None)
+                windows = even_frames(_frames(view), _PEEK_ROWS)
+                return next((block for block in map(view.prepare, windows) if len(block)), None)
             case Tasks():
                 return self._tasks(request)
 
@@ -64,82 +86,89 @@ class Driver:
             self.workspace.progress(label, done / total)
             yield block
 
-    def stop(self) -> None:
-        self._stopping.set()
-
     def forget(self) -> None:
         """Give the kept blocks' memory back to the system."""
         self._cache = BlockCache(self.workspace)
         pa.default_memory_pool().release_unused()
+        self.workspace.device.release()
 
     def _in_order(self, tasks: Iterable[Callable[[], T]], task_bytes: int = 0) -> Iterator[T]:
         ahead = min(self._ahead, max(2, self.workspace.memory_limit // max(2 * task_bytes, 1)))
         return in_order(self._pool, (partial(_quietly, task) for task in tasks), ahead)
 
     def _tasks(self, request: Tasks) -> Any:
-        share = 1 / len(request.work)
-        results = self._in_order(request.work, request.task_bytes)
-        return self._merge(((result, share) for result in results), request.label)
-
-    def _pass(self, request: Pass) -> Any:
-        merged = self._merge(self._in_order(self._pass_tasks(request)), request.label)
-        return request.summary() if merged is None else merged
-
-    def _merge(self, results: Iterable[tuple[Mergeable, float]], label: str) -> Any:
-        merged, done = None, 0.0
-        for result, share in results:
-            if merged is None:
-                merged = result
-            else:
-                merged.merge(result)
-            done += share
-            self.workspace.progress(label, done)
+        if self._workers:
+            results = (result for result, _ in self._workers.results(request, self._stop))
+        else:
+            results = (result for result in self._in_order(request.work, request.task_bytes))
+        merged = None
+        with closing(results):
+            for done, result in enumerate(results, 1):
+                merged = _merged(merged, result)
+                self.workspace.progress(request.label, done / len(request.work))
         return merged
 
-    def _pass_tasks(self, request: Pass) -> Iterator[Callable[[], tuple[Mergeable, float]]]:
+    def _pass(self, request: Pass) -> Any:
+        checkpoint, sizes = self._checkpoint, request.view.table.part_rows
+        merged, first = checkpoint.resume(request) if checkpoint else (None, 0)
+        whole, done, total = first, float(sum(sizes[:first])), sum(sizes)
+        with closing(self._summaries(request, first)) as summaries:
+            for summary, part, rows in summaries:
+                if checkpoint and part > whole:
+                    checkpoint.save(request, merged, whole := part)
+                merged, done = _merged(merged, summary), done + rows
+                self.workspace.progress(request.label, done / total)
+        merged = request.summary() if merged is None else merged
+        if checkpoint and first < len(sizes):
+            checkpoint.save(request, merged, len(sizes))
+        return merged
+
+    def _summaries(self, request: Pass, first: int) -> Generator[_Summarised, None, None]:
+        sizes = request.view.table.part_rows
+        if not self._workers or request.view.at_hand:
+            yield from self._in_order(self._pass_tasks(request, first))
+        elif first < len(sizes):
+            for summary, parts in self._workers.summaries(request, first, self._stop):
+                yield summary, parts.start, sum(sizes[parts.start : parts.stop])
+
+    def _pass_tasks(self, request: Pass, first: int) -> Iterator[Callable[[], _Summarised]]:
         view = request.view
         total = sum(view.table.part_rows)
 
-        def summarise(blocks: Iterable[Any], share: float) -> tuple[Mergeable, float]:
+        def summarise(blocks: Iterable[Any], part: int, rows: float) -> _Summarised:
             summary = request.summary()
             for block in blocks:
-                if self._stopping.is_set():
-                    raise CancelledError
+                self._stop.check()
                 summary.update(block)
-            return summary, share
+            return summary, part, rows
 
-        for part, rows in enumerate(view.table.part_rows):
+        for part, rows in islice(enumerate(view.table.part_rows), first, None):
             shared = rows > _LARGE_SHARE * total or len(view.columns) > _WIDE
             if (kept := self._cache.blocks(view, part)) is not None:
                 groups = [[block] for block in kept] if shared else [kept]
-                yield from (partial(summarise, group, rows / total / len(groups)) for group in groups)
+                yield from (partial(summarise, group, part, rows / len(groups)) for group in groups)
                 continue
             shelf = self._cache.shelf(view, part)
             frames = view.table.read(part, view.columns, threads=shared, long=view.light)
             if not shared:
-                yield partial(summarise, _prepared(view, frames, shelf, 0), rows / total)
+                yield partial(summarise, _prepared(view, frames, shelf, 0), part, rows)
                 continue
             for place, frame in enumerate(frames):
                 if shelf is not None:
                     shelf.append(None)
-                yield partial(summarise, _prepared(view, [frame], shelf, place), frame.height / total)
+                yield partial(summarise, _prepared(view, [frame], shelf, place), part, frame.height)
+
+
+def _merged(earlier: Any, later: Mergeable) -> Any:
+    if earlier is None:
+        return later
+    earlier.merge(later)
+    return earlier
 
 
 def _frames(view: View[Any]) -> Iterator[pl.DataFrame]:
     for part in range(len(view.table.part_rows)):
         yield from view.table.read(part, view.columns, threads=True)
-
-
-def _windows(view: View[Any]) -> Iterator[pl.DataFrame]:
-    """Frames that begin at the same rows however the table is split into files."""
-    rest = None
-    for frame in _frames(view):
-        rest = frame if rest is None else pl.concat([rest, frame])
-        while rest.height >= _PEEK_ROWS:
-            yield rest[:_PEEK_ROWS]
-            rest = rest[_PEEK_ROWS:]
-    if rest is not None:
-        yield rest
 
 
 def _prepared(view: View[T], frames: Iterable[pl.DataFrame], shelf: list[Any] | None, first: int) -> Iterator[T]:
@@ -156,26 +185,32 @@ def _quietly(task: Callable[[], T]) -> T:
         return task()
 
 
-def _keep_freed_memory() -> None:
-    """glibc returns freed memory to the system, and faults it in again for the next block, unless it has
-    seen a larger block freed. This shows it one."""
-    np.empty(31 << 20, np.uint8)
-
-
 @contextmanager
-def driving(memory_limit: str | int | None = None) -> Iterator[Driver]:
+def driving(resources: Resources | None = None) -> Iterator[Driver]:
     """A driver whose threads have stopped, and whose scratch files are gone, however the block ends."""
     refuse_if_stranded()
-    with terminal_progress() as progress, Workspace(memory_limit, progress) as workspace:
-        threads = min(pl.thread_pool_size(), max(2, workspace.memory_limit // (2 * _THREAD_BYTES)))
-        workspace.charge(_THREAD_BYTES * max(0, threads - 2))
-        _keep_freed_memory()
-        pool = ThreadPoolExecutor(threads, "steelyard", limit_blas)
-        driver = Driver(workspace, pool, threads)
-        with serial_blas(), np.errstate(all="ignore"):
-            try:
-                yield driver
-            finally:
-                driver.stop()
-                pool.shutdown(cancel_futures=True)
-                driver.forget()
+    with (resources or Resources()).connected() as resources, terminal_progress() as show:
+        stop = Stop(resources.stop)
+
+        def progress(label: str, share: float | None) -> None:
+            stop.check()
+            show(label, share)
+            if resources.watch:
+                resources.watch(label, share)
+
+        with Workspace(resources.memory_limit, progress, resources.device) as workspace:
+            threads = getattr(resources.own_threads, "_max_workers", pl.thread_pool_size())
+            threads = min(threads, max(2, workspace.memory_limit // (2 * _THREAD_BYTES)))
+            workspace.charge(_THREAD_BYTES * max(0, threads - 2))
+            keep_freed_memory()
+            pool = ThreadPoolExecutor(threads, "steelyard", limit_blas)
+            workers = resources.workers(pool)
+            workspace.shared = workers is not None
+            driver = Driver(workspace, resources.own_threads or pool, threads, workers, stop)
+            with serial_blas(), np.errstate(all="ignore"):
+                try:
+                    yield driver
+                finally:
+                    stop.set()
+                    pool.shutdown(cancel_futures=True)
+                    driver.forget()

@@ -50,10 +50,14 @@ class _Bar:
             self._display.stop()
 
 
+def on_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
 @contextmanager
-def terminal_progress() -> Iterator[Progress | None]:
-    if sys.stderr is None or not sys.stderr.isatty():
-        yield None
+def terminal_progress() -> Iterator[Progress]:
+    if not on_terminal():
+        yield lambda label, share: None
         return
     bar = _Bar()
     try:

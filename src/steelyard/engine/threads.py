@@ -3,14 +3,31 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
+import numpy as np
 from threadpoolctl import ThreadpoolController
 
 T = TypeVar("T")
+
+
+class Stop:
+    """Tells work to end at its next block. It is also set whenever the one that it follows is."""
+
+    def __init__(self, follows: "Stop | None" = None) -> None:
+        self._follows, self._set = follows, False
+
+    def set(self) -> None:
+        self._set = True
+
+    def check(self) -> None:
+        if self._set:
+            raise CancelledError
+        if self._follows:
+            self._follows.check()
 
 
 class _SerialBlas:
@@ -56,12 +73,22 @@ def _controller() -> Any:
 serial_blas = _SerialBlas()
 
 
+def keep_freed_memory() -> None:
+    """glibc returns freed memory to the system, and faults it in again for the next block, unless it has
+    seen a larger block freed. This shows it one."""
+    np.empty(31 << 20, np.uint8)
+
+
 def in_order(pool: ThreadPoolExecutor, tasks: Iterable[Callable[[], T]], ahead: int) -> Iterator[T]:
     """The tasks' results in order, with at most `ahead` started and not yet consumed."""
     running: deque[Future[T]] = deque()
-    for task in tasks:
-        running.append(pool.submit(task))
-        if len(running) >= ahead:
+    try:
+        for task in tasks:
+            running.append(pool.submit(task))
+            if len(running) >= ahead:
+                yield running.popleft().result()
+        while running:
             yield running.popleft().result()
-    while running:
-        yield running.popleft().result()
+    finally:
+        # The pool may be the user's, and outlive the call.
+        wait([future for future in running if not future.cancel()])

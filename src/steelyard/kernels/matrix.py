@@ -194,6 +194,16 @@ class Matrix:
 
     def quadratic_forms(self, square: Window) -> Floats:
         """The diagonal of X @ square @ X', for a symmetric square."""
+        forms, products = self._dense_forms(square)
+        # By symmetry, dense-by-slot terms are met twice.
+        products *= 2
+        loops.add_slot_lookups(self.codes, self.values, square.left, square.top, square.diagonal, products)
+        for slot, line in enumerate(products):
+            forms += self._in_slot(slot, line)
+        return forms
+
+    def _dense_forms(self, square: Window) -> tuple[Floats, Floats]:
+        """Each row's form in the dense columns; and for each slot, its line of the square times those columns."""
         width = self.layout.dense
         forms, products = np.zeros(len(self) if width <= _NARROW else 0), np.zeros(self.codes.shape)
         if width <= _NARROW or len(self.codes):
@@ -201,9 +211,4 @@ class Matrix:
         if width > _NARROW and len(self):
             corner = np.ascontiguousarray(square.left[:width, :width])
             forms = np.concatenate([np.einsum("ji,ji->i", corner @ p, p) for p in self._panels(np.ones(len(self)))])
-        # By symmetry, dense-by-slot terms are met twice.
-        products *= 2
-        loops.add_slot_lookups(self.codes, self.values, square.left, square.top, square.diagonal, products)
-        for slot, line in enumerate(products):
-            forms += self._in_slot(slot, line)
-        return forms
+        return forms, products

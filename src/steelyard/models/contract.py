@@ -14,6 +14,7 @@ from steelyard.contracts.plan import Plan, Summary
 from steelyard.contracts.source import Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.columns import Coefficients
+from steelyard.design.expression import Expression
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import Roles
 from steelyard.design.weights import Weights
@@ -32,6 +33,7 @@ class Capabilities:
     inference: tuple[str, ...]
     weights: tuple[str, ...]
     clusters: bool
+    devices: tuple[str, ...] = ("cpu",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,6 +222,10 @@ class Recipe(Protocol):
     @property
     def roles(self) -> Roles:
         """The verb's roles, and any of the model's own."""
+
+    @property
+    def watched(self) -> Sequence[Expression]:
+        """What must not have bursts in the rows that go unread, if the fit stops early."""
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]: ...
 

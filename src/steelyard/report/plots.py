@@ -30,14 +30,14 @@ class Figure(BaseFigure):
         return image.getvalue()
 
 
-def check_image(path: str | os.PathLike[str], inputs: Iterable[Path]) -> str:
+def check_image(path: str | os.PathLike[str], inputs: Iterable[str | Path]) -> str:
     check_destination(path, inputs)
     if (kind := Path(path).suffix.lower()[1:]) not in _FORMATS:
         raise SteelyardError(f"Cannot tell the format of {path} from its name. A plot ends in .png, .svg or .pdf.")
     return kind
 
 
-def save(figure: Figure, path: str | os.PathLike[str], inputs: Sequence[Path]) -> None:
+def save(figure: Figure, path: str | os.PathLike[str], inputs: Sequence[str | Path]) -> None:
     kind = check_image(path, inputs)
     with atomic_write(path, inputs) as file:
         figure.savefig(file, format=kind, dpi=150)

@@ -17,7 +17,9 @@ from steelyard.design.dropping import with_filtered
 from steelyard.models.contract import critical_value
 from steelyard.procedures.contrasts import contrast
 from steelyard.procedures.findings import Findings, Term
+from steelyard.procedures.stopping.reading import Reading
 from steelyard.report.printout import ROWS_IN_REPR, Printout, estimate_rows, row_lines
+from steelyard.results.partial import MaybePartial
 from steelyard.results.tables import table_of
 
 if TYPE_CHECKING:
@@ -36,17 +38,18 @@ class Heading:
     inference: str
     null: float | None = None
     """For a contrast, the value that means no difference."""
+    reading: Reading | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Estimates:
+class Estimates(MaybePartial):
     """Statistics and their intervals, by group, but none of the rows."""
 
     _heading: Heading
     _findings: Findings
     _order: Indices
     """Of the groups, as shown."""
-    _inputs: Sequence[Path] = ()
+    _inputs: Sequence[str | Path] = ()
 
     @property
     def rows_used(self) -> int:
@@ -65,7 +68,18 @@ class Estimates:
 
     @property
     def notes(self) -> list[str]:
-        return [f"Rows that {cause}: {count:,}" for cause, count in self.rows_dropped.items()] + self._cautions
+        dropped = [f"Rows that {cause}: {count:,}" for cause, count in self.rows_dropped.items()]
+        return dropped + self._reading_lines * (self.share_read < 1) + self._cautions + self._reading_notes
+
+    @property
+    def _reading(self) -> Reading | None:
+        return self._heading.reading
+
+    def _with_reading(self, reading: Reading) -> "Estimates":
+        return replace(self, _heading=replace(self._heading, reading=reading))
+
+    def _glimpse(self, line: int | None) -> str:
+        return self._in_brief(self._line_names(np.array([line or 0]))[0], self._table[line or 0])
 
     def _flat(self, name: str) -> Any:
         """Group by group, and within each term by term."""
@@ -215,7 +229,8 @@ class Estimates:
         rows = estimate_rows(table, extra=text)
         rows += [[f"... {lines - shown:,} more in .table()"] + [""] * (len(rows[0]) - 1)] * (shown < lines)
         account = row_lines(self.rows_used, heading.rows_read, self.rows_dropped, heading.options)
-        return Printout([heading.title, *account, self.inference], rows, (), self._cautions)
+        top = [heading.title, *account, *self._reading_lines, self.inference]
+        return Printout(top, rows, (), self._cautions + self._reading_notes)
 
     def __repr__(self) -> str:
         return self._printout().text()

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,9 +18,11 @@ from steelyard.design.filtered import Filtered
 from steelyard.models.contract import Forecast, Predictor
 from steelyard.procedures.hypotheses import parse_hypothesis, wald
 from steelyard.procedures.options import check_confidence
+from steelyard.procedures.stopping.reading import Reading
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.report import numbers
 from steelyard.report.printout import ROWS_IN_REPR, Printout, estimate_rows, row_lines
+from steelyard.results.partial import MaybePartial
 from steelyard.results.predicting import Predictions
 from steelyard.results.tables import estimate_table, exponentiated
 from steelyard.results.test import Test
@@ -42,6 +44,7 @@ class Account:
     statistics: dict[str, float | None]
     notes: list[str]
     confidence: float
+    reading: Reading | None = None
 
 
 def _statistic(name: str, doc: str) -> property:
@@ -49,7 +52,7 @@ def _statistic(name: str, doc: str) -> property:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+class Fit(MaybePartial):
     """A fitted model: its coefficients and their uncertainty, but none of its rows."""
 
     _account: Account
@@ -59,7 +62,7 @@ class Fit:
     _basis: sparse.csr_array
     _inestimable: Mapping[int, str]
     _uncertainty: Uncertainty | None
-    _inputs: Sequence[Path] = ()
+    _inputs: Sequence[str | Path] = ()
 
     deviance = _statistic("deviance", "For least squares, the residual sum of squares.")
     null_deviance = _statistic("null_deviance", "Of the model with a constant and the offset only.")
@@ -96,14 +99,27 @@ class Fit:
     @property
     def notes(self) -> list[str]:
         dropped = [f"Rows that {cause}: {count:,}" for cause, count in self._account.dropped.items()]
-        return dropped + self._cautions()
+        return dropped + self._reading_lines * (self.share_read < 1) + self._cautions()
+
+    @property
+    def _reading(self) -> Reading | None:
+        return self._account.reading
+
+    def _with_reading(self, reading: Reading) -> "Fit":
+        return replace(self, _account=replace(self._account, reading=reading))
+
+    def _glimpse(self, line: int | None) -> str:
+        names = self._coefficients.names
+        line = int(names[0] == "Intercept" and len(names) > 1) if line is None else line
+        return self._in_brief(names[line], self.table()[line])
 
     def _cautions(self) -> list[str]:
         by_reason: dict[str, list[str]] = {}
         for name, note in zip(self._coefficients.names, self._term_notes, strict=True):
             if note:
                 by_reason.setdefault(note, []).append(name)
-        return [f"{listed(names)}: {reason}" for reason, names in by_reason.items()] + self._account.notes
+        notes = [f"{listed(names)}: {reason}" for reason, names in by_reason.items()]
+        return notes + self._account.notes + self._reading_notes
 
     @cached_property
     def _withheld(self) -> dict[int, str]:
@@ -226,6 +242,7 @@ class Fit:
     def _printout(self, exp: bool = False) -> Printout:
         account = self._account
         heading = [account.title, *row_lines(account.rows_used, account.rows_read, account.dropped, account.options)]
+        heading += self._reading_lines
         heading.append(
             f"{account.confidence * 100:g}% intervals from {self.inference}" if self._uncertainty else "No error bars"
         )

@@ -14,6 +14,7 @@ from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import View
 from steelyard.design.syntax import missing_column
 from steelyard.engine.driver import driving
+from steelyard.engine.resources import Resources
 from steelyard.models.contract import Forecast, Predictor, Spread
 from steelyard.sources.opening import as_source
 from steelyard.sources.schema import empty_frame
@@ -32,7 +33,7 @@ class Predictions:
         with self.frames(data) as frames:
             return pl.concat(frames)
 
-    def write(self, data: Any, output: str | os.PathLike[str], protected: Sequence[Path]) -> Path:
+    def write(self, data: Any, output: str | os.PathLike[str], protected: Sequence[str | Path]) -> Path:
         source = as_source(data)
         inputs = [*source.paths, *protected]
         check_output(output, inputs)
@@ -55,7 +56,7 @@ class Predictions:
         intent = self.predictor.trained_on.intent
         # Kept columns are copied, so ids in a text file stay as they were spelled.
         intent = replace(intent, labels=frozenset(keep))
-        with driving(self.memory_limit) as driver:
+        with driving(Resources(self.memory_limit)) as driver:
             table = source.open(needed, driver.workspace, intent)
             apply = self.predictor.prepare(table.schema, self.forecast, self.spread)
 

@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from steelyard.contracts.archive import damaged, read_archive, write_archive
 from steelyard.design.columns import Coefficients
 from steelyard.design.records import array
 from steelyard.kernels.matrix import Layout
 from steelyard.models.glm.predictor import GLMPredictor
+from steelyard.procedures.stopping.reading import Reading
 from steelyard.procedures.uncertainty import Uncertainty
-from steelyard.results.archive import damaged, read_archive, write_archive
 from steelyard.results.fit import Account, Fit
 from steelyard.solvers.inverse import Inverse, Sandwich, Square
 
@@ -54,8 +55,9 @@ def _from_record(record: dict[str, Any]) -> Fit:
     width = layout.width
     coefficients = Coefficients(**record["coefficients"])
     array(coefficients.columns, (len(coefficients.terms),), np.int64)
+    reading = record["account"].get("reading")
     return Fit(
-        Account(**record["account"]),
+        Account(**record["account"] | {"reading": reading and Reading(**reading)}),
         predictor,
         coefficients,
         array(record["working"], (width,)),

@@ -6,29 +6,32 @@ from dataclasses import dataclass
 import polars as pl
 import pyarrow as pa
 
+from steelyard.contracts.excerpt import Stretch
 from steelyard.contracts.source import Schema, column
+from steelyard.sources import cutting
 from steelyard.sources.files import File
 from steelyard.sources.parquet import frame_from_arrow
 from steelyard.sources.table import Piece, frame_rows
 
 
 def _scan(file: File) -> pl.LazyFrame:
-    return pl.scan_ipc(file.path, glob=False, hive_partitioning=False)
+    return pl.scan_ipc(file.address, glob=False, hive_partitioning=False)
 
 
 class ArrowReader:
+    grain = 0
+
     def __init__(self, file: File) -> None:
         self.file = file
         with file.reading():
             self._schema = _scan(file).collect_schema()
+            self.rows: int = _scan(file).select(pl.len()).collect().item()
         self.columns = list(self._schema)
 
     def open(self, columns: Sequence[str]) -> tuple[Schema, list[Piece]]:
         names = [name for name in columns if name in self._schema] or self.columns[:1]
         schema = {name: self._schema[name] for name in names}
-        with self.file.reading():
-            rows = _scan(self.file).select(pl.len()).collect().item()
-        step = 4 * frame_rows(len(names))
+        rows, step = self.rows, 4 * frame_rows(len(names))
         batch_rows, mapped = self._long_batches(rows, step)
         if mapped:
             return schema, [
@@ -41,13 +44,17 @@ class ArrowReader:
         starts = range(0, rows, step)
         return schema, [_Slice(self.file, start, min(step, rows - start), tuple(names)) for start in starts]
 
+    def cut(self, columns: Sequence[str], stretches: Sequence[Stretch], heads: bool) -> tuple[Schema, list[Piece]]:
+        schema, pieces = self.open(columns)
+        return schema, cutting.cut(pieces, stretches)
+
     def _long_batches(self, rows: int, step: int) -> tuple[list[int], bool]:
         """The rows of each record batch, if Polars would hold too many; and whether they can be read in place."""
         # PyArrow lacks 128-bit integers, which only Polars writes, and in short batches.
-        if rows <= step or {pl.Int128(), pl.UInt128()} & set(self._schema.values()):
+        if rows <= step or self.file.is_remote or {pl.Int128(), pl.UInt128()} & set(self._schema.values()):
             return [], False
         with self.file.reading():
-            content = pa.memory_map(str(self.file.path)).read_buffer()
+            content = pa.memory_map(self.file.address).read_buffer()
             reader = pa.ipc.open_file(content)
             count = reader.num_record_batches
             if rows <= count * step:
@@ -86,7 +93,7 @@ class _MappedSlice(_Slice):
     batch: int
 
     def _frame(self, names: Sequence[str]) -> pl.DataFrame:
-        whole = pa.ipc.open_file(pa.memory_map(str(self.file.path))).get_batch(self.batch).select(names)
+        whole = pa.ipc.open_file(pa.memory_map(self.file.address)).get_batch(self.batch).select(names)
         whole.validate()
         rows = whole.slice(self.start, self.rows)
         rows.validate(full=True)

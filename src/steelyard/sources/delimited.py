@@ -1,5 +1,6 @@
 """CSV and its kin."""
 
+import copy
 import csv
 import re
 from collections.abc import Collection, Iterator, Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, quoted
+from steelyard.contracts.excerpt import Unsampleable
 from steelyard.sources.files import File
 from steelyard.sources.table import frame_rows
 from steelyard.sources.text import SNIFFED_ROWS, TextReader
@@ -22,16 +24,35 @@ class CsvReader(TextReader):
         self.columns = []
         self._separator = ","
         with file.reading():
-            head = pl.scan_lines(file.path, glob=False).head(SNIFFED_ROWS).collect().to_series()
+            head = pl.scan_lines(file.content, glob=False).head(SNIFFED_ROWS).collect().to_series()
         if lines := [line.lstrip("\ufeff") for line in head if line.strip("\ufeff")]:
             unquoted = re.sub('"[^"]*"', "", lines[0])
             widths = {mark: unquoted.count(mark) + 1 for mark in _SEPARATORS}
-            tabbed = ".tsv" in file.path.name.lower() and widths["\t"] > 1
+            tabbed = ".tsv" in file.name.lower() and widths["\t"] > 1
             self._separator = "\t" if tabbed else max(widths, key=lambda mark: widths[mark])
             self._header = [name.strip() for name in _fields(lines[0], self._separator)]
             self._check_header(lines)
             with file.reading():
                 self.columns = _tidied(self._scan().collect_schema().names())
+
+    def _header_bytes(self) -> bytes:
+        match = re.match(rb"(?:\xef\xbb\xbf)?[\r\n]*[^\n]*\n?", self._opening(_TAIL_BYTES))
+        return match[0] if match else b""
+
+    def _of(self, window: File) -> "CsvReader":
+        reader = copy.copy(self)
+        reader.file = window
+        return reader
+
+    def _check_whole_lines(self) -> None:
+        content = self.file.content
+        if not isinstance(content, bytes) or b'"' not in content:
+            return
+        if (pl.read_lines(content).to_series().str.count_matches('"', literal=True) % 2).any():
+            raise Unsampleable(
+                f"{self.file.label} has line breaks inside quotes, so it can only be read from its start, and no "
+                "fair sample of it can be read. Convert it to Parquet."
+            )
 
     def _check_header(self, lines: list[str]) -> None:
         if "\r" in lines[0].strip():
@@ -44,12 +65,13 @@ class CsvReader(TextReader):
             )
 
     def _scan(self, **options: Any) -> pl.LazyFrame:
-        return pl.scan_csv(self.file.path, glob=False, separator=self._separator, infer_schema=False, **options)
+        return pl.scan_csv(self.file.content, glob=False, separator=self._separator, infer_schema=False, **options)
 
     def frames(self, columns: Sequence[str], as_text: Collection[str]) -> Iterator[pl.DataFrame]:
         if repeated := [name for name in columns if name and self._header.count(name) > 1]:
             raise SteelyardError(f"{self.file.label} has two columns named {quoted(repeated[0])}. Rename one.")
         self._check_last_line()
+        self._check_whole_lines()
         done = 0
         try:
             for frame in super().frames(columns, as_text):
@@ -76,11 +98,10 @@ class CsvReader(TextReader):
 
     def _check_last_line(self) -> None:
         """Short lines read as nulls, so a download that stopped in mid-number would go unnoticed."""
-        if self.file.path.suffix.lower() == ".gz":
+        if self.file.is_gzipped or self.file.window:
             return
-        with self.file.path.open("rb") as file:
-            file.seek(max(0, self.file.stamp[1] - _TAIL_BYTES))
-            last = file.read().rpartition(b"\n")[2]
+        with self.file.open() as file:
+            last = file.read_at(_TAIL_BYTES, max(0, self.file.size - _TAIL_BYTES)).rpartition(b"\n")[2]
         fields = last.count(self._separator.encode()) + 1
         if last.strip() and b'"' not in last and fields < len(self.columns):
             raise SteelyardError(

@@ -1,18 +1,23 @@
 """Files of any formats as one source, with columns matched by name."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from pathlib import Path
+from functools import cached_property
 
+import numpy as np
 import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, counted
+from steelyard.contracts.excerpt import Bounds, Excerpt, Extent, Stretch
 from steelyard.contracts.source import NO_INTENT, Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
+from steelyard.sources import cutting
 from steelyard.sources.arrow import ArrowReader
 from steelyard.sources.delimited import CsvReader
-from steelyard.sources.files import File, list_files
+from steelyard.sources.files import File
 from steelyard.sources.json_lines import JsonLinesReader
+from steelyard.sources.listing import list_files
 from steelyard.sources.parquet import ParquetReader
 from steelyard.sources.schema import plain, unify
 from steelyard.sources.table import Piece, PieceTable
@@ -26,54 +31,137 @@ _READERS: dict[str, Callable[[File], Reader]] = {
     "csv": CsvReader,
     "jsonl": JsonLinesReader,
 }
+# Waiting for an object store takes no processor.
+_REQUESTS_AT_ONCE = 16
+
+
+@dataclass(frozen=True, eq=False)
+class _Opening:
+    """A file, and the stretches of it that are wanted, if not all."""
+
+    number: int
+    reader: Reader
+    stretches: Sequence[Stretch] = ()
 
 
 class FileSet(Source):
-    """The files as they are now. If one changes later, reading it is an error."""
+    """The files as they are now. If one changes later, reading it is an error. Footers are read when needed."""
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._files = list_files(patterns)
         self._patterns = patterns
-        self._readers = [_READERS[file.format](file) for file in self._files]
+        self._readers: dict[int, Reader] = {}
+        self._read_footers([0])
+
+    def _read_footers(self, numbers: Iterable[int]) -> None:
+        def read(number: int) -> None:
+            self._readers[number] = _READERS[self._files[number].format](self._files[number])
+
+        unread = [number for number in numbers if number not in self._readers]
+        if unread and self._files[unread[0]].is_remote:
+            with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+                list(pool.map(read, unread))
+        else:
+            list(map(read, unread))
+
+    @property
+    def _every_reader(self) -> list[Reader]:
+        self._read_footers(range(len(self._files)))
+        return [self._readers[number] for number in range(len(self._files))]
 
     @property
     def label(self) -> str:
         return self._patterns[0] if len(self._patterns) == 1 else f"the {counted(len(self._files), 'file')}"
 
     @property
-    def paths(self) -> Sequence[Path]:
-        return [file.path for file in self._files]
+    def paths(self) -> Sequence[str]:
+        return [file.address for file in self._files if not file.is_remote]
+
+    @cached_property
+    def columns(self) -> Sequence[str]:
+        if not any(stored := [reader.columns for reader in self._every_reader]):
+            raise SteelyardError(f"There is nothing in {self.label}.")
+        return self._with_partitions(stored)
 
     @property
-    def columns(self) -> Sequence[str]:
-        stored = [name for reader in self._readers for name in reader.columns]
-        if not stored:
-            raise SteelyardError(f"There is nothing in {self.label}.")
-        return list(dict.fromkeys(stored + [name for file in self._files for name in file.partition]))
+    def known_columns(self) -> Sequence[str]:
+        readers = (reader for _, reader in sorted(self._readers.items()))
+        return self._with_partitions(r.first_columns if isinstance(r, TextReader) else r.columns for r in readers)
+
+    def _with_partitions(self, stored: Iterable[Sequence[str]]) -> list[str]:
+        names = [name for own in dict.fromkeys(map(tuple, stored)) for name in own]
+        return list(dict.fromkeys(names + [name for file in self._files for name in file.partition]))
+
+    def extent(self, patient: Callable[[], bool]) -> Extent:
+        for start in range(0, len(self._files), _REQUESTS_AT_ONCE):
+            if not patient():
+                break
+            self._read_footers(range(start, min(start + _REQUESTS_AT_ONCE, len(self._files))))
+        seen, settled = list(self._readers.values()), len(self._readers) == len(self._files)
+        rows, grain = sum(reader.rows for reader in seen), max(reader.grain for reader in seen)
+        if settled and not any(isinstance(reader, TextReader) for reader in seen):
+            return Extent(int(rows), rows, grain=grain)
+        size = sum(file.size for file in self._files)
+        return Extent(size, rows * size / max(sum(r.file.size for r in seen), 1), False, grain)
+
+    def bounds(self, name: str) -> Bounds | None:
+        readers = [reader for reader in self._every_reader if isinstance(reader, ParquetReader)]
+        found = [reader.bounds(name) for reader in readers]
+        if len(readers) < len(self._files) or None in found:
+            return None
+        rows, least, greatest = np.array([group for own in found for group in own or ()]).reshape(-1, 3).T
+        return Bounds(np.append(0, np.cumsum(rows)).astype(np.int64), least, greatest)
 
     def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
-        opened: dict[Reader, tuple[Schema, list[Piece]]] = {}
-        text_readers = []
-        for reader in self._readers:
-            if isinstance(reader, TextReader):
-                text_readers.append(reader)
+        excerpt = intent.excerpt
+        openings = list(self._excerpted(excerpt)) if excerpt else [_Opening(*o) for o in enumerate(self._every_reader)]
+        opened: dict[_Opening, tuple[Schema, list[Piece]]] = {}
+        texts: dict[_Opening, TextReader] = {}
+        for done, opening in enumerate(openings):
+            workspace.progress("Opening files", done / len(openings))
+            if isinstance(opening.reader, TextReader):
+                texts[opening] = opening.reader
+            elif excerpt:
+                opened[opening] = opening.reader.cut(columns, opening.stretches, excerpt.heads)
             else:
-                opened[reader] = reader.open(columns)
-        if text_readers:
+                opened[opening] = opening.reader.open(columns)
+        if texts:
             text = {name for types, _ in opened.values() for name in types if plain(types[name]) == pl.String}
-            schema, spooled = spool_text(text_readers, columns, replace(intent, text=intent.text | text), workspace)
-            opened.update({reader: (schema, own) for reader, own in zip(text_readers, spooled, strict=True)})
-
+            schema, spooled = spool_text(
+                [*texts.values()], columns, replace(intent, text=intent.text | text), workspace
+            )
+            for opening, own in zip(texts, spooled, strict=True):
+                whole = [replace(stretch, start=0, stop=sum(p.rows for p in own)) for stretch in opening.stretches]
+                opened[opening] = schema, cutting.cut(own, whole) if excerpt else own
         partitions = _partition_values(self._files, columns, intent)
         schemas = []
         pieces: list[Piece] = []
-        for index, reader in enumerate(self._readers):
-            schema, own = opened[reader]
-            constants = [values[index : index + 1] for values in partitions if values.name not in reader.columns]
+        for opening in openings:
+            (schema, own), reader, at = opened[opening], opening.reader, opening.number
+            constants = [values[at : at + 1] for values in partitions if values.name not in reader.columns]
             if any(piece.rows for piece in own):
                 schemas.append((reader.file.label, {**schema, **{one.name: one.dtype for one in constants}}))
             pieces += [_WithConstants(piece, constants) for piece in own] if constants else own
-        return PieceTable(unify(schemas, columns), pieces)
+        if excerpt:
+            return cutting.excerpt_table(unify(schemas, columns), pieces, workspace)
+        return PieceTable(unify(schemas, columns), pieces, identity=self._identity)
+
+    def _identity(self) -> str:
+        return repr([(file.address, file.stamp) for file in self._files])
+
+    def _excerpted(self, excerpt: Excerpt) -> Iterator[_Opening]:
+        in_rows = excerpt.extent.in_rows
+        lengths = [int(r.rows) for r in self._every_reader] if in_rows else [file.size for file in self._files]
+        shares = cutting.divide(lengths, excerpt.stretches)
+        self._read_footers(shares)
+        for number, own in shares.items():
+            reader, length = self._readers[number], lengths[number]
+            if isinstance(reader, TextReader):
+                yield from (_Opening(number, part, [s]) for s in own for part in reader.between(s.start, s.stop))
+            else:
+                rows = reader.rows
+                scaled = [replace(s, start=s.start * rows // length, stop=s.stop * rows // length) for s in own]
+                yield _Opening(number, reader, scaled)
 
 
 def _partition_values(files: Sequence[File], columns: Sequence[str], intent: Intent) -> list[pl.Series]:

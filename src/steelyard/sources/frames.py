@@ -1,14 +1,18 @@
 """Data that is already in Python: Polars, pandas and Arrow tables, and lazy queries."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 
 from steelyard.contracts.errors import SteelyardError, first_line, quoted
+from steelyard.contracts.excerpt import Extent
 from steelyard.contracts.source import NO_INTENT, Intent, Source, Table, column
 from steelyard.contracts.workspace import Workspace
+from steelyard.sources import cutting
 from steelyard.sources.spool import Spool, frame_table
 from steelyard.sources.table import PieceTable, frame_rows
 
@@ -24,7 +28,11 @@ class PolarsFrame(Source):
         return self._frame.columns
 
     def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
-        return frame_table(pl.DataFrame([self._frame.get_column(name) for name in columns]))
+        table = frame_table(pl.DataFrame([self._frame.get_column(name) for name in columns]))
+        return cutting.as_wanted(table, intent.excerpt, workspace)
+
+    def extent(self, patient: Callable[[], bool]) -> Extent:
+        return Extent(self._frame.height, self._frame.height)
 
 
 class PandasFrame(Source):
@@ -40,13 +48,21 @@ class PandasFrame(Source):
         return [str(name) for name in self._frame.columns]
 
     def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
-        return frame_table(pl.DataFrame([self._convert(name) for name in columns]))
+        rows: Any = slice(None)
+        if excerpt := intent.excerpt:
+            rows = np.concatenate([np.arange(s.start, s.stop, s.step) for s in excerpt.stretches])
+            excerpt = replace(excerpt, stretches=cutting.packed(excerpt.stretches))
+        table = frame_table(pl.DataFrame([self._convert(name, rows) for name in columns]))
+        return cutting.as_wanted(table, excerpt, workspace)
 
-    def _convert(self, name: str) -> pl.Series:
+    def extent(self, patient: Callable[[], bool]) -> Extent:
+        return Extent(len(self._frame), len(self._frame))
+
+    def _convert(self, name: str, rows: Any) -> pl.Series:
         names = self.columns
         if names.count(name) > 1:
             raise SteelyardError(f"The data frame has two columns named {quoted(name)}. Rename one.")
-        values = self._frame.iloc[:, names.index(name)]
+        values = self._frame.iloc[:, names.index(name)].iloc[rows]
         try:
             if values.dtype.name.startswith(("period", "interval")):
                 values = values.astype("category")

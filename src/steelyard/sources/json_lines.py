@@ -34,9 +34,18 @@ class JsonLinesReader(TextReader):
                         keys |= dict.fromkeys(query.collect_schema())
         return list(keys)
 
+    @cached_property
+    def first_columns(self) -> list[str]:
+        with self.file.reading():
+            run = next(self._runs(1 << 16), b"").strip()
+            return pl.scan_ndjson(run, infer_schema_length=None).collect_schema().names() if run else []
+
+    def _of(self, window: File) -> "JsonLinesReader":
+        return JsonLinesReader(window)
+
     def _runs(self, size: int = _RUN_BYTES) -> Iterator[bytes]:
-        compression = "gzip" if self.file.path.suffix.lower() == ".gz" else None
-        with io.BufferedReader(pa.input_stream(self.file.path, compression)) as stream:
+        compression = "gzip" if self.file.is_gzipped else None
+        with self.file.open() as file, io.BufferedReader(pa.input_stream(file, compression)) as stream:
             while run := stream.read(size):
                 yield run.removeprefix(codecs.BOM_UTF8) + stream.readline()
 

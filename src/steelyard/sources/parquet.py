@@ -1,20 +1,27 @@
 """Parquet, streamed page by page, so that the size of a row group does not matter."""
 
+import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import polars as pl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from steelyard.contracts.excerpt import Stretch
 from steelyard.contracts.source import Schema
+from steelyard.sources import cutting
 from steelyard.sources.files import File
 from steelyard.sources.schema import plain
 from steelyard.sources.table import Piece, long_frame_rows, part_target
 
 _READ_BUFFER = 1 << 16
+_REMOTE_BUFFERS = 1 << 25
+_LEAST_BATCH_ROWS = 1000
+_ON_WORKER = "read by the worker"
 # Below this many stored bytes a value, text must be dictionary-coded, and is fastest read as codes.
 _CODED_BYTES = 4
 
@@ -22,19 +29,49 @@ _CODED_BYTES = 4
 class ParquetReader:
     def __init__(self, file: File) -> None:
         self.file = file
-        with file.reading(), pq.ParquetFile(file.path) as opened:
+        with _opened(file) as opened:
             self._footer = opened.metadata
             self._schema = opened.schema_arrow
         self.columns: list[str] = self._schema.names
+        self.rows: int = self._footer.num_rows
+        self.grain: int = self.rows // max(self._footer.num_row_groups, 1)
 
     def open(self, columns: Sequence[str]) -> tuple[Schema, list[Piece]]:
+        return self._open(columns, part_target(self.rows))
+
+    def cut(self, columns: Sequence[str], stretches: Sequence[Stretch], heads: bool) -> tuple[Schema, list[Piece]]:
+        # Decoding stops with the batch in which the last wanted row lies.
+        schema, groups = self._open(columns, -1, max(map(cutting.count, stretches)) if heads else None)
+        return schema, cutting.cut(groups, stretches, heads)
+
+    def bounds(self, name: str) -> list[tuple[int, float, float]] | None:
+        """The rows, least and greatest number of each row group. NaN where all are missing."""
+        footer, found = self._footer, []
+        if name not in self._leaves or not _is_number(self._schema.field(name).type):
+            return None
+        for group in map(footer.row_group, range(footer.num_row_groups)):
+            chunk = group.column(self._leaves[name])
+            if (known := chunk.statistics) is not None and known.has_min_max:
+                found.append((group.num_rows, float(known.min), float(known.max)))
+            elif _all_null(chunk):
+                found.append((group.num_rows, math.nan, math.nan))
+            else:
+                return None
+        return found
+
+    @cached_property
+    def _leaves(self) -> dict[str, int]:
+        schema = self._footer.schema
+        return {schema.column(index).path: index for index in range(len(schema))}
+
+    def _open(self, columns: Sequence[str], target: int, batch_rows: int | None = None) -> tuple[Schema, list[Piece]]:
         footer = self._footer
         wanted = set(columns)
         # With none of the columns, one is still needed to count the rows.
         fields = [field for field in self._schema if field.name in wanted] or list(self._schema)[:1]
         groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
-        leaves = {footer.schema.column(index).path: index for index in range(footer.num_columns)}
-        with self.file.reading():
+        leaves = self._leaves
+        with self.file.blamed():
             schema = dict(_polars_schema(tuple((field.name, field.type) for field in fields)))
         coded = []
         for name in schema.keys() & leaves.keys():
@@ -47,10 +84,12 @@ class ParquetReader:
                 coded += [name] * (size < _CODED_BYTES * footer.num_rows)
         if declared := [field.name for field in fields if self._declares_order(field)]:
             schema |= self._declared_orders(declared) if footer.num_rows else {}
-        runs = _runs([group.num_rows for group in groups], part_target(footer.num_rows))
+        runs = _runs([group.num_rows for group in groups], target)
         # Thousands of small files would otherwise hold thousands of footers.
         shared = footer if len(runs) > 1 else None
-        return schema, [_RowGroups(self.file, shared, run, rows, tuple(schema), coded) for run, rows in runs]
+        return schema, [
+            _RowGroups(self.file, shared, run, rows, tuple(schema), coded, batch_rows) for run, rows in runs
+        ]
 
     def _declares_order(self, field: Any) -> bool:
         """Whether its dictionary is a list of categories, and not merely the order in which values came."""
@@ -64,10 +103,28 @@ class ParquetReader:
 
     def _declared_orders(self, names: list[str]) -> dict[str, pl.DataType]:
         declared = pl.Schema(pa.schema([self._schema.field(name) for name in names]))
-        with self.file.reading(), pq.ParquetFile(self.file.path, pre_buffer=False, buffer_size=_READ_BUFFER) as opened:
+        with _opened(self.file) as opened:
             first = next(opened.iter_batches(1, columns=names))
         listed = {name: pl.Enum(first.column(name).dictionary.to_pylist()) for name in names}
         return {name: declared[name] if declared[name] == pl.Enum else listed[name] for name in names}
+
+
+@contextmanager
+def _opened(file: File, columns: int = 1, **options: Any) -> Iterator[Any]:
+    # Each refill of a column's buffer is a request to an object store.
+    size = max(_READ_BUFFER, file.is_remote * _REMOTE_BUFFERS // max(columns, 4))
+    with file.reading(), file.open() as content:
+        yield pq.ParquetFile(content, pre_buffer=False, buffer_size=size, page_checksum_verification=True, **options)
+
+
+@lru_cache(maxsize=4)
+def _footer_of(file: File) -> Any:
+    with _opened(file) as opened:
+        return opened.metadata
+
+
+def _is_number(dtype: Any) -> bool:
+    return pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_decimal(dtype)
 
 
 @lru_cache(maxsize=32)
@@ -99,6 +156,11 @@ class _RowGroups:
     rows: int
     columns: tuple[str, ...]
     coded: list[str]
+    batch_rows: int | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A footer may be far larger than all else in a task, so a worker reads it for itself."""
+        return vars(self) | {"footer": self.footer and _ON_WORKER}
 
     @property
     def label(self) -> str:
@@ -107,19 +169,11 @@ class _RowGroups:
     def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
         stored = set(self.columns)
         names = [name for name in columns if name in stored] or self.columns[:1]
-        with (
-            self.file.reading(),
-            pq.ParquetFile(
-                self.file.path,
-                metadata=self.footer,
-                read_dictionary=self.coded,
-                pre_buffer=False,
-                buffer_size=_READ_BUFFER,
-                page_checksum_verification=True,
-            ) as opened,
-        ):
+        footer = _footer_of(self.file) if isinstance(self.footer, str) else self.footer
+        size = min(long_frame_rows(len(columns)), max(self.batch_rows or math.inf, _LEAST_BATCH_ROWS))
+        with _opened(self.file, len(names), metadata=footer, read_dictionary=self.coded) as opened:
             rows = 0
-            for batch in self._batches(opened, names, long_frame_rows(len(columns)), threads):
+            for batch in self._batches(opened, names, int(size), threads):
                 rows += batch.num_rows
                 yield frame_from_arrow(batch)
             if rows != self.rows:

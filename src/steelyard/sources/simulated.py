@@ -1,15 +1,17 @@
 """Synthetic regression data of any size. Any part can be made alone."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import polars as pl
 
 from steelyard.contracts.arrays import Floats
+from steelyard.contracts.excerpt import Extent
 from steelyard.contracts.source import NO_INTENT, Intent, Source, Table
 from steelyard.contracts.workspace import Workspace
+from steelyard.sources import cutting
 from steelyard.sources.table import PieceTable, frame_rows
 
 _Draw = Callable[[np.random.Generator, Floats], np.ndarray]
@@ -77,9 +79,16 @@ class Simulation(Source):
 
     def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         batch = frame_rows(len(self.schema))
-        step = batch * -(-self.rows // (batch * _MOST_PIECES))
-        pieces = [_Stretch(self, start, min(step, self.rows - start)) for start in range(0, self.rows, step)]
-        return PieceTable({name: self.schema[name] for name in columns}, pieces)
+        excerpt = intent.excerpt and replace(intent.excerpt, stretches=cutting.packed(intent.excerpt.stretches))
+        rows = self.rows if excerpt is None else min(self.rows, -(-excerpt.stretches[-1].stop // batch) * batch)
+        step = batch * -(-rows // (batch * _MOST_PIECES))
+        pieces = [_Batches(self, start, min(step, rows - start)) for start in range(0, rows, step)]
+        table = PieceTable({name: self.schema[name] for name in columns}, pieces, identity=self.__repr__)
+        return cutting.as_wanted(table, excerpt, workspace)
+
+    def extent(self, patient: Callable[[], bool]) -> Extent:
+        """Any rows are as fair a sample as any others, so an excerpt takes the first."""
+        return Extent(self.rows, self.rows, shuffled=True)
 
     def _generator(self, *stream: int) -> np.random.Generator:
         return np.random.Generator(np.random.SFC64(np.random.SeedSequence(self.seed, spawn_key=stream)))
@@ -105,7 +114,7 @@ class Simulation(Source):
 
 
 @dataclass(frozen=True)
-class _Stretch:
+class _Batches:
     simulation: Simulation
     start: int
     rows: int
@@ -114,4 +123,4 @@ class _Stretch:
     def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
         batch = frame_rows(len(self.simulation.schema))
         for offset in range(0, self.rows, batch):
-            yield self.simulation.make(self.start + offset, min(batch, self.rows - offset), columns)
+            yield self.simulation.make(self.start + offset, min(batch, self.rows - offset), columns or ["y"])

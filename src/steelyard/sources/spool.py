@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 
@@ -32,6 +33,10 @@ class _ScratchPiece:
 
     def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
         yield pl.read_ipc(self.path, columns=[name for name in columns if name in self.columns] or None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A worker is sent the rows, and so need not share the scratch folder."""
+        return FramePiece, (pl.read_ipc(self.path), self.label)
 
 
 def frame_table(frame: pl.DataFrame, label: str = "the data frame") -> PieceTable:

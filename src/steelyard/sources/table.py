@@ -1,6 +1,7 @@
 """The one Table: pieces of any origin, grouped into parts and brought to a common schema."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -51,6 +52,10 @@ class PieceTable:
     pieces: Sequence[Piece]
     conditions: tuple[Condition, ...] = ()
     condition_columns: tuple[str, ...] = ()
+    condition_texts: tuple[str, ...] = ()
+    identity: Callable[[], str] | None = None
+    """What tells its pieces from any others without reading them."""
+    first_row: int = 0
 
     @cached_property
     def _parts(self) -> list[list[Piece]]:
@@ -72,12 +77,30 @@ class PieceTable:
 
     @cached_property
     def _starts(self) -> list[int]:
-        return list(accumulate(self.part_rows, initial=0))
+        return list(accumulate(self.part_rows, initial=self.first_row))
 
-    def where(self, condition: Condition, columns: Sequence[str]) -> "PieceTable":
+    def where(self, condition: Condition, columns: Sequence[str], text: str) -> "PieceTable":
         return replace(
-            self, conditions=(*self.conditions, condition), condition_columns=(*self.condition_columns, *columns)
+            self,
+            conditions=(*self.conditions, condition),
+            condition_columns=(*self.condition_columns, *columns),
+            condition_texts=(*self.condition_texts, text),
         )
+
+    def alone(self, part: int) -> "PieceTable":
+        table = replace(self, pieces=self._parts[part], identity=None, first_row=self._starts[part])
+        # Left to itself, it would divide its few rows into smaller parts.
+        vars(table)["_parts"] = [self._parts[part]]
+        return table
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(repr((dict(self.schema), list(self.part_rows), self.condition_texts)).encode())
+        if self.identity:
+            digest.update(self.identity().encode(errors="backslashreplace"))
+        for piece in () if self.identity else self.pieces:
+            for frame in piece.read(list(self.schema), True):
+                digest.update(frame.hash_rows().to_numpy().tobytes())
+        return digest.hexdigest()
 
     def read(
         self, part: int, columns: Sequence[str], *, threads: bool = False, long: bool = False
@@ -116,6 +139,18 @@ def _even_out(frames: Iterable[pl.DataFrame], rows: int) -> Iterator[pl.DataFram
                 waiting, held = [], 0
     if waiting:
         yield _join(waiting)
+
+
+def even_frames(frames: Iterable[pl.DataFrame], rows: int) -> Iterator[pl.DataFrame]:
+    """Frames that begin at the same rows however they came."""
+    rest = None
+    for frame in frames:
+        rest = frame if rest is None else pl.concat([rest, frame])
+        while rest.height >= rows:
+            yield rest[:rows]
+            rest = rest[rows:]
+    if rest is not None and rest.height:
+        yield rest
 
 
 def _join(frames: list[pl.DataFrame]) -> pl.DataFrame:

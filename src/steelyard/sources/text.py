@@ -4,23 +4,60 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 
 import polars as pl
 
+from steelyard.contracts.excerpt import Unsampleable
 from steelyard.contracts.source import Intent, Schema
 from steelyard.contracts.workspace import Workspace
-from steelyard.sources.files import File
+from steelyard.sources.files import File, Window
 from steelyard.sources.schema import widen
 from steelyard.sources.spool import Spool
 from steelyard.sources.table import Piece
 from steelyard.sources.text_types import read_values
 
 SNIFFED_ROWS = 200
+_WINDOW_BYTES = 1 << 24
 
 
 class TextReader(ABC):
     file: File
     columns: list[str]
+    grain = 20_000
+    """Starting on a stretch costs as much as parsing so many rows."""
+
+    @property
+    def first_columns(self) -> list[str]:
+        """Those that its first lines show."""
+        return self.columns
+
+    def _opening(self, size: int) -> bytes:
+        with self.file.reading(), self.file.open() as file:
+            return file.read(size)
+
+    @cached_property
+    def rows(self) -> float:
+        """A guess."""
+        opening = self._opening(1 << 16)
+        return self.file.size * max(opening.count(b"\n"), 1) / max(len(opening), 1)
+
+    def between(self, start: int, stop: int) -> Iterator["TextReader"]:
+        """Readers of the lines that begin in this range of bytes."""
+        if self.file.is_gzipped:
+            raise Unsampleable(
+                f"{self.file.label} can only be unpacked from its start, so no fair sample of it can be read. "
+                "Unpack it, or convert it to Parquet."
+            )
+        header = self._header_bytes()
+        for at in range(max(start, len(header)) if self.first_columns else stop, stop, _WINDOW_BYTES):
+            yield self._of(replace(self.file, window=Window(header, at, min(at + _WINDOW_BYTES, stop))))
+
+    def _header_bytes(self) -> bytes:
+        return b""
+
+    @abstractmethod
+    def _of(self, window: File) -> "TextReader": ...
 
     def frames(self, columns: Sequence[str], as_text: Collection[str]) -> Iterator[pl.DataFrame]:
         """The columns as text, except that plainly fractional ones are parsed directly, which is faster."""
@@ -81,7 +118,7 @@ class _Parse:
                 if self.spool.pieces and len(self.as_text) > known:
                     raise _LateText
                 self.spool.add(typed, reader.file.label)
-                self._progress(f"Parsing {reader.file.path.name}", None)
+                self._progress(f"Parsing {reader.file.name}", None)
         return self.spool.pieces[first:]
 
     def _typed(self, raw: pl.Series) -> pl.Series:

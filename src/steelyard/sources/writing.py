@@ -21,16 +21,16 @@ _ROW_GROUP_BYTES = 64 * 10**6
 _FORMULA_START = r"^[=+\-@\t\r]"
 
 
-def check_output(path: str | os.PathLike[str], inputs: Iterable[Path]) -> str:
+def check_output(path: str | os.PathLike[str], inputs: Iterable[str | Path]) -> str:
     """The format that will be written."""
     check_destination(path, inputs)
-    kind = format_of(Path(path))
+    kind = format_of(Path(path).name)
     if kind is None:
         raise SteelyardError(f"Cannot tell what to write from the name {path}. End it with {', '.join(FORMATS)}.")
     return kind
 
 
-def write_frames(frames: Iterator[pl.DataFrame], path: str | os.PathLike[str], inputs: Iterable[Path]) -> None:
+def write_frames(frames: Iterator[pl.DataFrame], path: str | os.PathLike[str], inputs: Iterable[str | Path]) -> None:
     """`frames` must give at least one frame, which may be empty."""
     kind = check_output(path, inputs)
     name = Path(path).name.lower()

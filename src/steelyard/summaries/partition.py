@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from steelyard.contracts.arrays import Codes, Floats, Indices
-from steelyard.contracts.workspace import Workspace
+from steelyard.contracts.workspace import Workspace, check_scratch
 from steelyard.kernels.ordering import order_by, place_by_shard, starts_of
 
 T = TypeVar("T")
@@ -32,7 +32,8 @@ class Store:
         self._files: list[Path] = []
 
     def keep(self, array: np.ndarray) -> np.ndarray | Path:
-        if self._workspace.reserve(array.nbytes):
+        sent_often = self._workspace.shared and array.nbytes >= _RUN_BYTES
+        if not sent_often and self._workspace.reserve(array.nbytes):
             self._reserved.append(array.nbytes)
             return array
         with self._workspace.scratch_file() as path:
@@ -57,7 +58,7 @@ class _Run:
     def shard(self, number: int) -> np.ndarray:
         start, stop = self.starts[number : number + 2]
         if isinstance(self.content, Path):
-            return np.fromfile(self.content, np.uint8, stop - start, offset=start)
+            return np.fromfile(check_scratch(self.content), np.uint8, stop - start, offset=start)
         return self.content[start:stop]
 
 

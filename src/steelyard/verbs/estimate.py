@@ -1,6 +1,8 @@
 """`sy.estimate`."""
 
+import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,13 +11,16 @@ import polars as pl
 from steelyard.contracts.arrays import Indices
 from steelyard.contracts.errors import SteelyardError, listed, quoted, suggestion
 from steelyard.contracts.plan import Plan
-from steelyard.contracts.source import Schema, Source, Table
+from steelyard.contracts.source import Schema, Source, Table, at_a_glance
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.population import Population, survey_population
 from steelyard.design.rows import parse_roles
 from steelyard.design.structure import Structure
 from steelyard.design.syntax import missing_column
+from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.driver import driving
+from steelyard.engine.resources import Resources
+from steelyard.kernels.devices import open_device
 from steelyard.models.contract import RESAMPLING
 from steelyard.models.statistics.estimators import Refitting, is_estimator
 from steelyard.models.statistics.functions import Function
@@ -25,10 +30,16 @@ from steelyard.procedures.estimating.estimation import Estimation
 from steelyard.procedures.findings import Findings
 from steelyard.procedures.options import Options
 from steelyard.procedures.resampling.estimation import Resampling
+from steelyard.procedures.stopping.goals import Goals
+from steelyard.procedures.stopping.pooling import pooled_findings
+from steelyard.procedures.stopping.rounds import Work, stop_early
+from steelyard.procedures.stopping.sampling import Sampled
 from steelyard.results.estimates import Estimates, Heading
 from steelyard.results.tables import COLUMNS
 from steelyard.verbs.scan import scan
 
+# The rows of a first sample; and row for row, how many times faster than on a sample the work is on all the rows.
+_PACE_OF_STATISTICS, _PACE_OF_RESAMPLING = (32_000, 6.0), (1000, 0.3)
 _RESAMPLING_OPTIONS = ("gamma", "subsets", "replicates", "draws", "interval", "block_length", "diagnostic")
 
 
@@ -48,6 +59,11 @@ def estimate(
     seed: int = 0,
     columns: str | Sequence[str] | None = None,
     outcome: str | None = None,
+    time_limit: str | float | None = None,
+    margin: str | float | None = None,
+    executor: Any = None,
+    device: str = "cpu",
+    checkpoint: str | os.PathLike[str] | None = None,
     memory_limit: str | int | None = None,
     **resampling: Any,
 ) -> Estimates:
@@ -70,6 +86,11 @@ def estimate(
         inference: "auto", "robust", "buckets", "blb", "bootstrap", "subsampling", "m-out-of-n" or "none".
         columns: What a function is given, or an estimator's features. Rows that lack any of them are dropped.
         outcome: What an estimator is to predict.
+        time_limit: Such as "30s". If all the rows cannot be read by then, the result is from a random sample.
+        margin: Stop once every interval's half-width is this small: "1%" of its estimate, or a number in its units.
+        executor: A Dask client, a scheduler's address or a `concurrent.futures.Executor`. By default, threads.
+        device: Only "cpu": a statistic costs little more than reading its columns.
+        checkpoint: A folder in which to save progress. The same call resumes from it, and removes it when done.
         memory_limit: Such as "2GB". The default is 1 GB.
         resampling: `gamma` (a subset has n ** gamma units), `subsets`, `replicates`, `draws` ("multinomial" or
             "poisson"), `interval` ("t", "percentile", "basic" or "bca"), `block_length` and `diagnostic`.
@@ -79,28 +100,68 @@ def estimate(
     >>> sy.estimate("median(x)", data, by="group").table().select("group", "estimate", "lower", "upper").rows()
     [('a', 49.0, 34.0, 64.0), ('b', 50.0, 35.0, 65.0)]
     """
+    goals = Goals.checked(time_limit, margin, inference, checkpoint)
     _check_names(resampling)
     is_function = callable(statistic) or is_estimator(statistic)
     options = Options.checked(inference, confidence, seed, is_function or time is not None, **resampling)
     texts = {} if is_function else _named(statistic)
+    resources = Resources(memory_limit, executor, open_device(device, ["cpu"], "estimate"))
     source = scan(data, where=where)
     given = {"cluster": cluster, "strata": strata, "time": time}
     given |= {"frequency_weights": frequency_weights, "sampling_weights": sampling_weights}
-    structure = Structure(_parse_by(by, source), parse_roles(given, source))
-    _check_fit(structure, options, is_function)
-    subject: Function | Statistics
-    if is_function:
-        subject = _as_function(statistic, source, structure, columns, outcome, options.seed)
-    elif columns is not None or outcome is not None:
-        raise SteelyardError("columns= and outcome= go with a function or an estimator. A statistic names its own.")
-    else:
-        subject = Statistics.parse(texts, source)
 
-    with driving(memory_limit) as driver:
-        needed = list(dict.fromkeys([*subject.columns, *structure.columns])) or source.columns[:1]
-        table = source.open(needed, driver.workspace, structure.intent)
-        population, findings = driver.run(_plan(subject, table, structure, options, driver.workspace))
-    heading = _heading(subject, population, findings, options, sum(table.part_rows))
+    def parse(source: Source) -> tuple[Function | Statistics, Structure]:
+        structure = Structure(_parse_by(by, source), parse_roles(given, source))
+        _check_fit(structure, options, is_function)
+        if is_function:
+            return _as_function(statistic, source, structure, columns, outcome, options.seed), structure
+        if columns is not None or outcome is not None:
+            raise SteelyardError("columns= and outcome= go with a function or an estimator. A statistic names its own.")
+        return Statistics.parse(texts, source), structure
+
+    call = {"statistic": repr((texts, columns, outcome, by, given)), "options": repr(options)}
+    saved = None if checkpoint is None else Checkpoint(checkpoint, call)
+
+    def attempt(source: Source, resources: Resources) -> Estimates:
+        return _attempt(*parse(source), options, saved, source, resources)
+
+    if goals is None:
+        return attempt(source, resources)
+    if time is not None:
+        raise SteelyardError("A series in time must be read without gaps. Leave out time_limit= and margin=.")
+    subject, structure = at_a_glance(source, parse)
+    named = isinstance(subject, Statistics) and options.inference not in RESAMPLING
+    first_rows, saving = _PACE_OF_STATISTICS if named else _PACE_OF_RESAMPLING
+    needed = [*subject.columns, *structure.columns]
+    work = Work(attempt, needed, subject.watched, first_rows, saving, options.seed, only_reads=named)
+    return stop_early(work, source, goals, resources)
+
+
+def _attempt(
+    subject: Function | Statistics,
+    structure: Structure,
+    options: Options,
+    checkpoint: Checkpoint | None,
+    source: Source,
+    resources: Resources,
+) -> Estimates:
+    structures = [structure]
+    if isinstance(source, Sampled):
+        structures = [replace(structure, roles=own) for own in source.roles(structure.roles, strata=True)]
+        options = source.options(options, resampled=isinstance(subject, Function))
+    with driving(resources) as driver:
+        needed = list(dict.fromkeys([*subject.columns, *(name for own in structures for name in own.columns)]))
+        table = source.open(needed or source.columns[:1], driver.workspace, structure.intent)
+        with driver.resuming(checkpoint, table):
+            (population, findings), *others = [
+                driver.run(_plan(subject, table, own, options, driver.workspace)) for own in structures
+            ]
+    method = findings.method + _clustering(population)
+    if isinstance(source, Sampled):
+        with np.errstate(all="ignore"):
+            findings = pooled_findings(findings, others[0][1] if others else None)
+        method = f"{findings.method}, {source.method(structure.roles)}"
+    heading = _heading(subject, structure, findings, options, method, sum(table.part_rows))
     return Estimates(heading, findings, _shown_order(findings.labels, structure, table.schema), tuple(source.paths))
 
 
@@ -197,20 +258,23 @@ def _plan(
     return population, (yield from plan)
 
 
+def _clustering(population: Population) -> str:
+    if not (cluster := population.structure.roles.get("cluster")):
+        return ""
+    count = "" if population.clusters is None else f" ({len(population.clusters):,} clusters)"
+    return f", clustered by {cluster.text}{count}"
+
+
 def _heading(
-    subject: Function | Statistics, population: Population, findings: Findings, options: Options, rows: int
+    subject: Function | Statistics, structure: Structure, findings: Findings, options: Options, method: str, rows: int
 ) -> Heading:
-    structure = population.structure
     if isinstance(subject, Function):
         title = f"{subject.name} of {listed(subject.columns)}"
     else:
         named = ((statistic.name, statistic.arithmetic.text) for statistic in subject.statistics)
         title = listed(text if name == text else f"{name} = {text}" for name, text in named)
     title += f" by {', '.join(findings.labels.columns)}" * bool(structure.by)
-    inference = f"{options.confidence * 100:g}% intervals{findings.method}"
-    if cluster := structure.roles.get("cluster"):
-        inference += f", clustered by {cluster.text}"
-        inference += "" if population.clusters is None else f" ({len(population.clusters):,} clusters)"
+    inference = f"{options.confidence * 100:g}% intervals{method}"
     roles = {role: expression.text for role, expression in structure.roles.items() if role != "cluster"}
     return Heading(
         title, roles, rows, options.confidence, "No error bars" if options.inference == "none" else inference

@@ -1,24 +1,37 @@
 """`sy.fit`."""
 
 import math
+import os
 from dataclasses import fields, replace
+from functools import partial, reduce
 from typing import Any
 
 from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice, suggestion
 from steelyard.contracts.plan import Plan
-from steelyard.contracts.source import Table
+from steelyard.contracts.source import Source, Table, at_a_glance
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.dropping import with_filtered
 from steelyard.design.rows import WEIGHT_ROLES, Roles, parse_roles
+from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.driver import driving
-from steelyard.models.contract import Model, Recipe, Solution
+from steelyard.engine.resources import Resources
+from steelyard.kernels.devices import open_device
+from steelyard.models.contract import RESAMPLING, Model, Recipe, Solution
 from steelyard.models.glm.model import GLM
 from steelyard.procedures.choosing import choose_inference
 from steelyard.procedures.inference import Inference
 from steelyard.procedures.options import Options
+from steelyard.procedures.stopping.goals import Goals
+from steelyard.procedures.stopping.pooling import pooled_uncertainty
+from steelyard.procedures.stopping.rounds import Work, stop_early
+from steelyard.procedures.stopping.sampling import Sampled
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
 from steelyard.verbs.scan import scan
+
+_FIRST_ROWS = 20_000
+# Row for row, as measured: a sample's clusters and weights cost more than a plain fit, and resampling more still.
+_SAVING, _RESAMPLING_COST = 2.5, 2
 
 
 def fit(
@@ -37,6 +50,11 @@ def fit(
     subsets: int | None = None,
     replicates: int | None = None,
     draws: str | None = None,
+    time_limit: str | float | None = None,
+    margin: str | float | None = None,
+    executor: Any = None,
+    device: str = "cpu",
+    checkpoint: str | os.PathLike[str] | None = None,
     memory_limit: str | int | None = None,
     **glm_options: Any,
 ) -> Fit:
@@ -56,6 +74,11 @@ def fit(
         sampling_weights: The inverse of each row's chance of being sampled.
         seed: For the inferences that are random.
         gamma, subsets, replicates, draws: For resampling, as in `sy.estimate`.
+        time_limit: Such as "30s". If all the rows cannot be read by then, the result is from a random sample.
+        margin: Stop once every interval's half-width is this small: "1%" of its estimate, or a number in its units.
+        executor: A Dask client, a scheduler's address or a `concurrent.futures.Executor`. By default, threads.
+        device: "cpu", or "cuda" for an NVIDIA GPU.
+        checkpoint: A folder in which to save progress. The same call resumes from it, and removes it when done.
         memory_limit: Such as "2GB". The default is 1 GB.
 
     >>> import steelyard as sy
@@ -63,6 +86,7 @@ def fit(
     >>> sy.fit("y ~ x1 + x2", data, family="binomial").rows_used
     50000
     """
+    goals = Goals.checked(time_limit, margin, inference, checkpoint)
     model = _as_model(model, glm_options)
     given = dict(
         zip(("cluster", *WEIGHT_ROLES), (cluster, frequency_weights, precision_weights, sampling_weights), strict=True)
@@ -73,16 +97,47 @@ def fit(
     options = Options.checked(
         inference, confidence, seed, gamma=gamma, subsets=subsets, replicates=replicates, draws=draws
     )
+    resources = Resources(memory_limit, executor, open_device(device, model.capabilities.devices, type(model).__name__))
     source = scan(data, where=where)
+    call = {"model": repr((model, given)), "options": repr(options)}
+    attempt = partial(_attempt, model, given, options, None if checkpoint is None else Checkpoint(checkpoint, call))
+    if goals is None:
+        return attempt(source, resources)
+    recipe = at_a_glance(source, lambda seen: model.recipe(seen, parse_roles(given, seen)))
+    saving = _SAVING / (_RESAMPLING_COST if inference in RESAMPLING else 1)
+    work = Work(attempt, recipe.columns, recipe.watched, _FIRST_ROWS, saving, options.seed)
+    return stop_early(work, source, goals, resources)
+
+
+def _attempt(
+    model: Model,
+    given: dict[str, str | None],
+    options: Options,
+    checkpoint: Checkpoint | None,
+    source: Source,
+    resources: Resources,
+) -> Fit:
     roles = parse_roles(given, source)
-    recipe = model.recipe(source, roles)
-    with driving(memory_limit) as driver:
-        procedure = choose_inference(options, roles, driver.workspace)
-        table = source.open(recipe.columns or source.columns[:1], driver.workspace, recipe.intent)
-        solution, uncertainty = driver.run(_plan(recipe, table, procedure, driver.workspace))
-    account = _account(solution, recipe.roles, sum(table.part_rows), options.confidence)
+    recipe, role_sets = model.recipe(source, roles), [roles]
+    recipes = [recipe]
+    if isinstance(source, Sampled):
+        role_sets, options = source.roles(roles, strata=False), source.options(options, resampled=False)
+        recipes = [model.recipe(source, own) for own in role_sets]
+    columns = list(dict.fromkeys(name for one in recipes for name in one.columns))
+    with driving(resources) as driver:
+        workspace = driver.workspace
+        procedures = [choose_inference(options, own, workspace) for own in role_sets]
+        table = source.open(columns or source.columns[:1], workspace, recipe.intent)
+        with driver.resuming(checkpoint, table):
+            (solution, uncertainty), *others = [
+                driver.run(_plan(one, table, procedure, workspace))
+                for one, procedure in zip(recipes, procedures, strict=True)
+            ]
+    if uncertainty and isinstance(source, Sampled):
+        uncertainty = reduce(pooled_uncertainty, [other for _, other in others if other], uncertainty)
+        uncertainty = replace(uncertainty, method=f"errors {source.method(roles)}")
     return Fit(
-        account,
+        _account(solution, recipe.roles, sum(table.part_rows), options.confidence),
         solution.predictor,
         solution.coefficients,
         solution.estimates,

@@ -9,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from steelyard.contracts.arrays import Flags, Floats
+from steelyard.contracts.devices import Array, namespace_of
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.design.weights import Weights, total, weighted
 from steelyard.models.glm.links import EXP_LIMIT, LINKS, Link, cloglog_tails, probit_tails
@@ -61,7 +62,8 @@ class Family(ABC):
         return self.link_name in ("logit", "inverse") or self.name in ("gaussian", "poisson")
 
     @abstractmethod
-    def terms(self, y: Floats, eta: Floats) -> Terms: ...
+    def terms(self, y: Array, eta: Array) -> Terms:
+        """On the host or on a device."""
 
     def check(self, y: Floats, name: str) -> None:
         least = y.min(initial=1.0)
@@ -113,11 +115,12 @@ class Gaussian(Family):
     def title(self) -> str:
         return "Least squares" if self.is_linear else super().title
 
-    def terms(self, y: Floats, eta: Floats) -> Terms:
+    def terms(self, y: Array, eta: Array) -> Terms:
+        xp = namespace_of(eta)
         if self.is_linear:
-            residual, ones = y - eta, np.ones(len(y))
+            residual, ones = y - eta, xp.ones_like(y)
             return Terms(residual**2, residual, ones, ones)
-        mean = np.exp(eta)
+        mean = xp.exp(eta)
         return Terms((y - mean) ** 2, (y - mean) * mean, mean**2, mean**2)
 
     def check(self, y: Floats, name: str) -> None:
@@ -142,13 +145,14 @@ class Binomial(Family):
     def title(self) -> str:
         return "Logistic regression" if self.link_name == "logit" else super().title
 
-    def terms(self, y: Floats, eta: Floats) -> Terms:
+    def terms(self, y: Array, eta: Array) -> Terms:
+        xp = namespace_of(eta)
         if self.link_name == "logit":
-            bounded = np.maximum(eta, -EXP_LIMIT)
-            odds_against = np.exp(-bounded)
+            bounded = xp.maximum(eta, -EXP_LIMIT)
+            odds_against = xp.exp(-bounded)
             mean = 1 / (1 + odds_against)
             variance = odds_against * mean * mean
-            return Terms(2 * (bounded - y * eta - np.log(mean)), y - mean, variance, variance)
+            return Terms(2 * (bounded - y * eta - xp.log(mean)), y - mean, variance, variance)
         yes, no = probit_tails(eta) if self.link_name == "probit" else cloglog_tails(eta)
         other = 1 - y
         return Terms(
@@ -192,10 +196,11 @@ class Poisson(Family):
     name = "poisson"
     links = ("log",)
 
-    def terms(self, y: Floats, eta: Floats) -> Terms:
-        mean = np.exp(eta)
+    def terms(self, y: Array, eta: Array) -> Terms:
+        xp = namespace_of(eta)
+        mean = xp.exp(eta)
         residual = y - mean
-        return Terms(2 * (y * (np.log(np.maximum(y, _TINY)) - eta) - residual), residual, mean, mean)
+        return Terms(2 * (y * (xp.log(xp.maximum(y, _TINY)) - eta) - residual), residual, mean, mean)
 
     def kurtosis(self, information: Floats) -> Floats:
         return 1 / np.maximum(information, _RAREST)
@@ -211,13 +216,14 @@ class Gamma(Family):
     estimates_dispersion = True
     allows_zero = False
 
-    def terms(self, y: Floats, eta: Floats) -> Terms:
+    def terms(self, y: Array, eta: Array) -> Terms:
+        xp = namespace_of(eta)
         if self.link_name == "inverse":
             ratio, information = y * eta, eta**-2.0
-            return Terms(2 * (ratio - 1 - np.log(ratio)), 1 / eta - y, information, information)
-        log_ratio = np.log(y) - eta
-        ratio = np.exp(log_ratio)
-        return Terms(2 * (ratio - 1 - log_ratio), ratio - 1, np.ones(len(y)), ratio)
+            return Terms(2 * (ratio - 1 - xp.log(ratio)), 1 / eta - y, information, information)
+        log_ratio = xp.log(y) - eta
+        ratio = xp.exp(log_ratio)
+        return Terms(2 * (ratio - 1 - log_ratio), ratio - 1, xp.ones_like(y), ratio)
 
     def likelihood_constant(self, y: Floats, weights: Weights) -> float:
         return -total(np.log(y), weights.all)
@@ -240,9 +246,10 @@ class Tweedie(Family):
     def _detail(self) -> str:
         return f", power {self.power:g}"
 
-    def terms(self, y: Floats, eta: Floats) -> Terms:
+    def terms(self, y: Array, eta: Array) -> Terms:
+        xp = namespace_of(eta)
         low, high = 1 - self.power, 2 - self.power
-        pull, information = y * np.exp(np.minimum(low * eta, EXP_LIMIT)), np.exp(high * eta)
+        pull, information = y * xp.exp(xp.minimum(low * eta, EXP_LIMIT)), xp.exp(high * eta)
         deviance = 2 * (y**high / (low * high) - pull / low + information / high)
         return Terms(deviance, pull - information, information, high * information - low * pull)
 
@@ -263,12 +270,13 @@ class NegativeBinomial(Family):
     def _detail(self) -> str:
         return f", theta {self.theta:.4g}"
 
-    def terms(self, y: Floats, eta: Floats) -> Terms:
+    def terms(self, y: Array, eta: Array) -> Terms:
+        xp = namespace_of(eta)
         theta = self.theta
-        mean = np.exp(np.minimum(eta, EXP_LIMIT))
+        mean = xp.exp(xp.minimum(eta, EXP_LIMIT))
         damping = theta / (theta + mean)
-        spread = np.log1p(y / theta) - np.log1p(mean / theta) - np.maximum(eta - EXP_LIMIT, 0)
-        deviance = 2 * (y * (np.log(np.maximum(y, _TINY)) - eta) - (y + theta) * spread)
+        spread = xp.log1p(y / theta) - xp.log1p(mean / theta) - xp.maximum(eta - EXP_LIMIT, 0)
+        deviance = 2 * (y * (xp.log(xp.maximum(y, _TINY)) - eta) - (y + theta) * spread)
         information = mean * damping
         return Terms(deviance, (y - mean) * damping, information, information * damping * (1 + y / theta))
 

@@ -1,5 +1,6 @@
 """Links, in forms that stay finite far into the tails."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 from scipy import special
 
 from steelyard.contracts.arrays import Floats
+from steelyard.contracts.devices import Array, namespace_of, special_function
 
 # exp() of this is still a normal float.
 EXP_LIMIT = 700.0
@@ -46,17 +48,19 @@ class Tail:
     """Minus the second."""
 
 
-def probit_tails(eta: Floats) -> tuple[Tail, Tail]:
-    def tail(z: Floats) -> Tail:
-        slope = np.sqrt(2 / np.pi) / special.erfcx(-z / np.sqrt(2))
-        return Tail(special.log_ndtr(z), slope, np.clip(slope * (slope + z), 0, 1))
+def probit_tails(eta: Array) -> tuple[Tail, Tail]:
+    xp = namespace_of(eta)
+
+    def tail(z: Array) -> Tail:
+        slope = math.sqrt(2 / math.pi) / special_function(special.erfcx, -z / math.sqrt(2))
+        return Tail(special_function(special.log_ndtr, z), slope, xp.clip(slope * (slope + z), 0.0, 1.0))
 
     return tail(eta), tail(-eta)
 
 
-def cloglog_tails(eta: Floats) -> tuple[Tail, Tail]:
-    bounded = np.clip(eta, -EXP_LIMIT, EXP_LIMIT)
-    hazard = np.exp(bounded)
-    slope = hazard / np.expm1(hazard)
-    log = np.log(-np.expm1(-hazard)) + np.minimum(eta + EXP_LIMIT, 0)
-    return Tail(log, slope, np.maximum(slope * (slope + hazard - 1), 0)), Tail(-hazard, hazard, hazard)
+def cloglog_tails(eta: Array) -> tuple[Tail, Tail]:
+    xp = namespace_of(eta)
+    hazard = xp.exp(xp.clip(eta, -EXP_LIMIT, EXP_LIMIT))
+    slope = hazard / xp.expm1(hazard)
+    log = xp.log(-xp.expm1(-hazard)) + xp.minimum(eta + EXP_LIMIT, 0)
+    return Tail(log, slope, xp.maximum(slope * (slope + hazard - 1), 0)), Tail(-hazard, hazard, hazard)

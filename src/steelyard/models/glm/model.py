@@ -13,6 +13,7 @@ from steelyard.contracts.plan import Plan, Summary, summarise_as
 from steelyard.contracts.source import Intent, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.basis import touched_by
+from steelyard.design.expression import Expression
 from steelyard.design.formula import Formula, parse_formula
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import WEIGHT_ROLES, Roles, columns_of, parse_roles
@@ -64,7 +65,9 @@ class GLM:
     power: float | None = None
     theta: float | None = None
 
-    capabilities: ClassVar[Capabilities] = Capabilities(inference=INFERENCES, weights=WEIGHT_ROLES, clusters=True)
+    capabilities: ClassVar[Capabilities] = Capabilities(
+        INFERENCES, WEIGHT_ROLES, clusters=True, devices=("cpu", "cuda")
+    )
 
     def __post_init__(self) -> None:
         if not isinstance(self.formula, str):
@@ -128,6 +131,10 @@ class _Recipe:
         # A column that is also used as a number must be one.
         numeric = {v.expression.bare_column for v in self.formula.variables if not v.categorical}
         return Intent(labels=frozenset(name for e in labelled if (name := e.bare_column) and name not in numeric))
+
+    @property
+    def watched(self) -> Sequence[Expression]:
+        return [self.formula.outcome]
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]:
         prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)

@@ -63,8 +63,8 @@ def prepare(
     if glimpse:
         encoder = replace(encoder, design=encoder.design.centred_on(glimpse.x))
     workspace.charge(0 if sampled is None else int(sampled.estimated_size()))
-    # The sample is small and is read in place; keeping its blocks would push out those of the table.
-    sample = None if sampled is None else replace(encoder, table=frame_table(sampled), kept=False)
+    encoder = replace(encoder, device=workspace.device)
+    sample = None if sampled is None else replace(encoder, table=frame_table(sampled), at_hand=True)
     return Prepared(replace(encoder, numbered=gatherer.numbers_rows and "cluster" not in roles), sample, glimpse)
 
 

@@ -10,10 +10,10 @@ from functools import cached_property, partial
 
 import numpy as np
 import polars as pl
-from numpy.typing import NDArray
 from scipy import sparse
 
 from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
+from steelyard.contracts.devices import HOST, Array, Device, namespace_of
 from steelyard.contracts.source import Table
 from steelyard.design.rows import Encoder, Rows
 from steelyard.design.weights import weighted
@@ -26,7 +26,7 @@ from steelyard.solvers.inverse import Inverse
 from steelyard.solvers.together import minimise_together
 from steelyard.summaries.gram import Gram
 
-_PANEL_ROWS = 2000
+_PANEL_ROWS, _DEVICE_ROWS = 2000, 200_000
 _WIDE = 200
 _SUBSET_TOLERANCE, _REPLICATE_TOLERANCE = 1e-7, 1e-3
 # In standard errors.
@@ -58,19 +58,20 @@ class Refit:
             copies += [] if rows.weights.frequency is None or clusters else [rows.weights.frequency]
         keys, counts = np.concatenate(clusters) if clusters else None, np.concatenate(copies) if copies else None
         units = Units(sum(map(len, panels)), keys, counts)
-        return GLMProblem(panels, self.state.family, self.active, self.guide, units)
+        return GLMProblem(panels, self.state.family, self.active, self.guide, units, self.encoder.device)
 
 
 @dataclass(frozen=True, eq=False)
 class _Panel:
     layout: Layout
-    dense: NDArray[np.float32]
-    """One column of X to a line."""
+    dense: Array
+    """In 32 bits, one column of X to a line."""
     codes: Codes
     values: Floats
-    y: Floats
-    eta: Floats
-    weights: Floats
+    y: Array
+    eta: Array
+    weights: Array
+    device: Device = HOST
 
     @classmethod
     def of(cls, rows: Rows, state: State) -> "_Panel":
@@ -81,7 +82,18 @@ class _Panel:
         )
 
     def __len__(self) -> int:
-        return len(self.y)
+        return self.y.shape[0]
+
+    @classmethod
+    def joined(cls, panels: list["_Panel"], device: Device) -> "_Panel":
+        def placed(name: str) -> Array:
+            parts = [device.put(getattr(panel, name)) for panel in panels]
+            return namespace_of(parts[0]).concat(parts, axis=-1)
+
+        codes, values = (np.concatenate([getattr(panel, name) for panel in panels], 1) for name in ("codes", "values"))
+        return cls(
+            panels[0].layout, placed("dense"), codes, values, placed("y"), placed("eta"), placed("weights"), device
+        )
 
     def take(self, rows: Indices | slice) -> "_Panel":
         dense = self.dense[:, rows] if isinstance(rows, slice) else self.dense.take(rows, 1)
@@ -94,16 +106,17 @@ class _Panel:
         starts = len(self.codes) * np.arange(len(self) + 1)
         return sparse.csr_array((entries.T.ravel(), self.codes.T.ravel(), starts), (len(self), self.layout.width))
 
-    def predictors(self, changes: Floats) -> Floats:
+    def predictors(self, changes: Floats) -> Array:
         """One line for each line of changes."""
-        eta = self.eta + changes[:, : self.layout.dense].astype(np.float32) @ self.dense
-        return eta + (self._slots @ changes.T).T if len(self.codes) else eta
+        eta = self.eta + self.device.put(changes[:, : self.layout.dense].astype(np.float32)) @ self.dense
+        return eta + self.device.put((self._slots @ changes.T).T) if len(self.codes) else eta
 
-    def add_products(self, lines: Floats, out: Floats) -> None:
+    def add_products(self, lines: Array, out: Floats) -> None:
         """out += lines @ X."""
-        out[:, : self.layout.dense] += lines.astype(np.float32) @ self.dense.T
+        xp = namespace_of(lines)
+        out[:, : self.layout.dense] += self.device.get(xp.astype(lines, xp.float32) @ self.dense.T)
         if len(self.codes):
-            out += (self._slots.T @ lines.T).T
+            out += (self._slots.T @ self.device.get(lines).T).T
 
     def matrix(self) -> Matrix:
         return Matrix(self.layout, Dense(self.dense.astype(float)), self.codes, self.values)
@@ -116,6 +129,7 @@ class GLMProblem:
     active: Flags
     guide: Inverse
     units: Units
+    device: Device
 
     def at(self, rows: Indices | None, weights: Floats) -> Solved:
         """`rows` may come in any order, and more than once."""
@@ -128,14 +142,17 @@ class GLMProblem:
         def solve(lines: Floats) -> Floats:
             return inverse.times(lines.T).T
 
-        own = weights[None, order]
+        if not self.device.is_host:
+            step = _DEVICE_ROWS // _PANEL_ROWS
+            panels = [_Panel.joined(panels[at : at + step], self.device) for at in range(0, len(panels), step)]
+        own = self.device.put(weights[None, order])
         change = minimise_together(partial(self._evaluate, panels, own), solve, (1, width), _SUBSET_TOLERANCE, least)
-        moved = [replace(panel, eta=panel.predictors(change)[0]) for panel in panels]
+        moved = [replace(panel, eta=panel.predictors(change)[0, :]) for panel in panels]
         # What is left of the gradient would otherwise shift every replicate alike.
         residue = self._evaluate(moved, own, np.zeros((1, width)))[1][0]
 
         def again(lines: Floats) -> Floats:
-            drawn = lines[:, order]
+            drawn = self.device.put(lines[:, order])
 
             def evaluate(at: Floats) -> tuple[Floats, Floats]:
                 values, downhill = self._evaluate(moved, drawn, at)
@@ -172,20 +189,20 @@ class GLMProblem:
         factors = Factorisation(gram, self.active)
         return factors.inverse if factors.rank == self.active.sum() else None, least
 
-    def _evaluate(self, panels: list[_Panel], lines: Floats, changes: Floats) -> tuple[Floats, Floats]:
+    def _evaluate(self, panels: list[_Panel], lines: Array, changes: Floats) -> tuple[Floats, Floats]:
         """Half the deviance under each line of weights, and its downhill gradient."""
-        values, downhill, still = np.zeros(len(lines)), np.zeros(changes.shape), not changes.any()
+        values, downhill, still = np.zeros(len(changes)), np.zeros(changes.shape), not changes.any()
         for panel, own in _paired(panels, lines):
             terms, weights = (
                 self.family.terms(panel.y, panel.eta if still else panel.predictors(changes)),
                 own * panel.weights,
             )
-            values += np.vecdot(weights, terms.deviance) / 2
+            values += self.device.get(namespace_of(weights).vecdot(weights, terms.deviance)) / 2
             panel.add_products(weights * terms.score, downhill)
         return values, downhill
 
 
-def _paired(panels: list[_Panel], weights: Floats) -> Iterator[tuple[_Panel, Floats]]:
+def _paired(panels: list[_Panel], weights: Array) -> Iterator[tuple[_Panel, Array]]:
     start = 0
     for panel in panels:
         yield panel, weights[..., start : start + len(panel)]

@@ -31,6 +31,10 @@ class Function:
     complete: bool
     """Whether rows that lack any of the columns are dropped."""
 
+    @property
+    def watched(self) -> list[Expression]:
+        return [Expression.parse(name, [name]) for name in self.columns]
+
     def marker(self, structure: Structure, schema: Schema) -> Marker:
         values = []
         for name in self.columns if self.complete else ():

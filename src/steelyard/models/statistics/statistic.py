@@ -136,6 +136,10 @@ class Statistics:
     def columns(self) -> tuple[str, ...]:
         return columns_of(argument.expression for argument in self.arguments)
 
+    @property
+    def watched(self) -> list[Expression]:
+        return [argument.expression for argument in self.arguments]
+
     def marker(self, structure: Structure, schema: Schema) -> Marker:
         values = [(argument.expression, argument.compile(schema)) for argument in self.arguments]
         return Marker(structure, schema, values, [statistic.columns for statistic in self.statistics])

@@ -20,6 +20,7 @@ from steelyard.design.population import Population
 from steelyard.design.structure import Marker
 from steelyard.design.weights import weighted
 from steelyard.kernels.hashing import stream, uniforms
+from steelyard.sources.table import even_frames
 from steelyard.summaries.batches import add_up
 from steelyard.summaries.partition import FramePartition, Store
 from steelyard.summaries.quantiles import quantiles
@@ -29,6 +30,7 @@ LEAST_HELD = 100
 # Besides its columns, a row in memory needs a unit, a place in the shuffle and a weight.
 _INDEX_BYTES = 24
 _TEXT_BYTES = 32
+_FRAME_BYTES, _LEAST_FRAME_ROWS = 15 * 10**6, 5000
 
 
 @dataclass(frozen=True)
@@ -66,10 +68,12 @@ class Pool:
     rows: float
     whole: bool
     chunk_bytes: int
+    row_bytes: int
 
     def frames(self, chunk: int) -> Iterator[pl.DataFrame]:
-        for shard in self.chunks[chunk]:
-            yield from self.partition.read(shard)
+        """Cut at the same rows wherever they were dealt, since 32-bit sums depend on that."""
+        frames = (frame for shard in self.chunks[chunk] for frame in self.partition.read(shard))
+        return even_frames(frames, max(_FRAME_BYTES // self.row_bytes, _LEAST_FRAME_ROWS))
 
 
 @dataclass(frozen=True, eq=False)
@@ -188,4 +192,5 @@ def _pool(dealt: _Deal, group: int, shards: range, sizes: Sizes, row_size: int) 
     runs = np.array_split(np.array(shards), -(-len(shards) // join))
     chunks = [run.tolist() for run in runs if dealt.shards[0, run].sum()]
     held = np.array([dealt.shards[:, chunk].sum(1) for chunk in chunks]).reshape(-1, 2)
-    return Pool(dealt.partition, chunks, weight / held[:, 1], rows, whole, int(row_size * held[:, 0].max(initial=0)))
+    chunk_bytes = int(row_size * held[:, 0].max(initial=0))
+    return Pool(dealt.partition, chunks, weight / held[:, 1], rows, whole, chunk_bytes, row_size)

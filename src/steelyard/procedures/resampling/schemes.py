@@ -54,7 +54,7 @@ class Batch:
     size: float
     """Of the subset, in units."""
     population: float
-    finished: float = field(default_factory=time.perf_counter)
+    finished: float = field(default_factory=time.time)
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,7 +148,7 @@ class Resampler:
         return int(chunk.sample.size if whole else max(round(size), 2))
 
     def run(self, scheme: str, least_subsets: int = 0) -> Plan[Replicates]:
-        started = time.perf_counter()
+        started = time.time()
         if scheme == "blb":
             return (yield from self._bag(started, least_subsets))
         if scheme == "bootstrap" and not self.pool.whole:

@@ -18,7 +18,9 @@ _MANIFEST = "model.json"
 _ARRAY = "$array"
 
 
-def write_archive(record: dict[str, Any], path: str | os.PathLike[str], inputs: Iterable[Path]) -> None:
+def write_archive(
+    record: dict[str, Any], path: str | os.PathLike[str], inputs: Iterable[str | Path] = (), mode: int | None = None
+) -> None:
     arrays: list[np.ndarray] = []
 
     def refer(value: object) -> object:
@@ -28,14 +30,14 @@ def write_archive(record: dict[str, Any], path: str | os.PathLike[str], inputs: 
         return {_ARRAY: f"{len(arrays) - 1}.npy"}
 
     manifest = json.dumps({"format": FORMAT, "version": VERSION, **record}, default=refer, allow_nan=False)
-    with atomic_write(path, inputs) as file, zipfile.ZipFile(file, "w") as archive:
+    with atomic_write(path, inputs, mode) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(_MANIFEST), manifest)
         for number, array in enumerate(arrays):
             with archive.open(zipfile.ZipInfo(f"{number}.npy"), "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def read_archive(path: Path) -> dict[str, Any]:
+def read_archive(path: Path, kind: str = "model") -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:
             # Members are stored, never compressed, so nothing can unpack to more than the file's size.
@@ -59,7 +61,7 @@ def read_archive(path: Path) -> dict[str, Any]:
     except FileNotFoundError:
         raise SteelyardError(f"There is no file {path}.") from None
     except Exception as error:
-        raise damaged(path, error) from error
+        raise damaged(path, error, kind) from error
     if record["version"] > VERSION:
         raise SteelyardError(
             f"{path} has format version {record['version']}, from a newer steelyard. Upgrade to open it."
@@ -67,5 +69,5 @@ def read_archive(path: Path) -> dict[str, Any]:
     return record
 
 
-def damaged(path: Path, error: Exception) -> SteelyardError:
-    return SteelyardError(f"{path} is damaged, or is not a saved steelyard model: {first_line(error)}.")
+def damaged(path: Path, error: Exception, kind: str = "model") -> SteelyardError:
+    return SteelyardError(f"{path} is damaged, or is not a saved steelyard {kind}: {first_line(error)}.")

@@ -1,0 +1,1 @@
+"""Requests answered by other processes or machines."""

@@ -1,0 +1,62 @@
+"""Where a call runs, and with how much."""
+
+import sys
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from steelyard.contracts.devices import HOST, Device
+from steelyard.contracts.errors import SteelyardError
+from steelyard.contracts.workspace import Progress
+from steelyard.engine.threads import Stop
+
+if TYPE_CHECKING:
+    from steelyard.engine.remote.executors import Workers
+
+
+@dataclass(frozen=True)
+class Resources:
+    memory_limit: str | int | None = None
+    executor: Any = None
+    device: Device = HOST
+    stop: Stop | None = None
+    watch: Progress | None = None
+    """It may end the work by raising `CancelledError`."""
+
+    def __post_init__(self) -> None:
+        if not (self.executor is None or isinstance(self.executor, str | Executor) or _is_client(self.executor)):
+            raise SteelyardError(
+                "executor= takes a Dask client, a scheduler's address or a concurrent.futures.Executor, "
+                f"not a {type(self.executor).__name__}."
+            )
+
+    @property
+    def own_threads(self) -> ThreadPoolExecutor | None:
+        """The user's pool, if it is plainly threads, to which nothing need be sent."""
+        return self.executor if type(self.executor) is ThreadPoolExecutor else None
+
+    @contextmanager
+    def connected(self) -> Iterator["Resources"]:
+        """With a client in place of an address."""
+        if not isinstance(self.executor, str):
+            yield self
+            return
+        from steelyard.engine.remote.dask_cluster import connected
+
+        with connected(self.executor) as client:
+            yield replace(self, executor=client)
+
+    def workers(self, spare: Executor) -> "Workers | None":
+        """`spare` takes over if the executor breaks."""
+        if self.executor is None or self.own_threads:
+            return None
+        from steelyard.engine.remote.dask_cluster import DaskCluster
+        from steelyard.engine.remote.executors import Pool
+
+        return DaskCluster(self.executor) if _is_client(self.executor) else Pool(self.executor, spare)
+
+
+def _is_client(executor: object) -> bool:
+    return "distributed" in sys.modules and isinstance(executor, sys.modules["distributed"].Client)

@@ -1,0 +1,225 @@
+"""The rounds of a call that may stop early. They run in a thread, so that the caller can leave on time."""
+
+import math
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Generic, Protocol, Self, TypeVar
+
+import numpy as np
+import polars as pl
+
+from steelyard.contracts.errors import SteelyardError, printable
+from steelyard.contracts.excerpt import Extent, Unsampleable
+from steelyard.contracts.source import Source
+from steelyard.design.expression import Expression
+from steelyard.design.rows import columns_of
+from steelyard.engine.driver import driving
+from steelyard.engine.progress import on_terminal
+from steelyard.engine.resources import Resources
+from steelyard.engine.threads import Stop
+from steelyard.procedures.stopping import sampling, screening
+from steelyard.procedures.stopping.goals import Goals
+from steelyard.procedures.stopping.pacing import ALL, Pace, Watchdog
+from steelyard.procedures.stopping.reading import INTERRUPTED, Reading, percent, spoken
+
+_LEAST_ROWS = 1000
+_FOOTER_TIME = _SCREENING_TIME = 0.2
+# What decoding a value costs a thread, roughly; and what screening one does.
+_DECODING_SECONDS, _SCREENING_SECONDS = 5e-9, 1.5e-8
+_NEGLIGIBLE_SECONDS = 0.05
+_MOST_SUSPECT = 0.3
+_WORTH_SENDING_SECONDS = 1.0
+_GRACE_SECONDS = 0.05
+
+_UNSCREENED = (
+    "The intervals speak only for the parts that were read: a burst or a rare extreme elsewhere would be missed."
+)
+_HEADS = (
+    "Time allowed only the first rows of some row groups, so the intervals speak only for the parts that were read."
+)
+
+
+class Result(Protocol):
+    def table(self) -> pl.DataFrame: ...
+
+    def _with_reading(self, reading: Reading) -> Self: ...
+
+    def _glimpse(self, line: int | None) -> str:
+        """A line of the table, or the first of interest, in a few words."""
+
+
+R = TypeVar("R", bound=Result)
+
+
+@dataclass(frozen=True)
+class Work(Generic[R]):
+    attempt: Callable[[Source, Resources], R]
+    """On all of a source, or on a `Sampled` one."""
+    columns: Sequence[str]
+    watched: Sequence[Expression]
+    first_rows: int
+    saving: float
+    """As `Pace` has it."""
+    seed: int
+    only_reads: bool = False
+    """Whether reading the columns is most of it."""
+
+
+def stop_early(work: Work[R], source: Source, goals: Goals, resources: Resources) -> R:
+    """The best result when the goals are met or the user interrupts. It waits past a time limit only for a first."""
+    with resources.connected() as resources:
+        stop = Stop()
+        rounds = _Rounds(work, source, goals, replace(resources, stop=stop))
+        thread = threading.Thread(target=rounds.run, name="steelyard-rounds")
+        thread.start()
+        cause = "stopped at the time limit"
+        try:
+            # In short waits, since not every system lets Ctrl-C end a long one.
+            while not rounds.over.wait(min(max(goals.left, 0.005), 0.2)) and (goals.left > 0 or not rounds.outcome):
+                pass
+        except KeyboardInterrupt:
+            if not isinstance(rounds.outcome, tuple):
+                raise
+            cause = INTERRUPTED
+        finally:
+            outcome, late = rounds.outcome, -goals.left
+            stop.set()
+            thread.join(_GRACE_SECONDS)
+    assert outcome
+    if isinstance(outcome, BaseException):
+        raise outcome
+    result, reading = outcome
+    if late > max(0.1 * goals.seconds, 0.3):
+        note = f"The time limit was too short even for a first estimate, and was overrun by {spoken(late)}."
+        reading = replace(reading, notes=(*reading.notes, note))
+    return result._with_reading(replace(reading, cause=reading.cause or cause * (reading.share < 1)))
+
+
+class _Rounds(Generic[R]):
+    def __init__(self, work: Work[R], source: Source, goals: Goals, resources: Resources) -> None:
+        self._work, self._source, self._goals, self._resources = work, source, goals, resources
+        self.outcome: tuple[R, Reading] | BaseException | None = None
+        """Of the last round that ended."""
+        self.over = threading.Event()
+        self._pace = Pace(goals, work.saving)
+        self._suspects: list[screening.Suspect] = []
+        self._screened: bool | None = None
+        """None until it has been tried."""
+
+    def run(self) -> None:
+        try:
+            self._climb()
+        except CancelledError as error:
+            self.outcome = self.outcome or error
+        except BaseException as error:
+            self.outcome = error
+        finally:
+            self.over.set()
+
+    def _patient(self, seconds: float) -> Callable[[], bool]:
+        def patient() -> bool:
+            assert self._resources.stop
+            self._resources.stop.check()
+            return self._goals.spent < seconds
+
+        return patient
+
+    def _climb(self) -> None:
+        goals, timed = self._goals, math.isfinite(self._goals.seconds)
+        try:
+            extent = self._source.extent(self._patient(_FOOTER_TIME * goals.seconds))
+        except Unsampleable as error:
+            self.outcome = _in_time(error) if timed else None
+            return self._read_all()
+        share: float | None = min(self._work.first_rows * (1 if timed else 8) / max(extent.rows, 1), 1 / 4)
+        if extent.rows < _LEAST_ROWS or not (timed or self._screen(extent)):
+            share = ALL
+        while share is not None:
+            if share < ALL:
+                excess, reaching = self._sample(extent, share)
+                if excess <= 1:
+                    return None
+                if self._screened is None:
+                    self._screen(extent)
+            else:
+                try:
+                    return self._read_all()
+                except CancelledError:
+                    # The watchdog saw that it could not finish, which leaves time for a larger sample.
+                    self._patient(0)()
+                    self._pace.tried_all = True
+            share = self._pace.next_share(excess, reaching)
+        if not isinstance(self.outcome, tuple):
+            self._read_all()
+        return None
+
+    def _read_all(self) -> None:
+        started, goals = time.monotonic(), self._goals
+        with suppress(Unsampleable):
+            self._source.extent(self._patient(math.inf))
+        watchdog = Watchdog(goals) if isinstance(self.outcome, tuple) else None
+        result = self._work.attempt(self._source, replace(self._resources, watch=watchdog))
+        seconds = time.monotonic() - started
+        missed = goals.margin and (goals.margin.excesses(result.table()) > 1).any()
+        notes = (f"Even all the rows do not give every line a margin of {goals.margin}.",) * bool(missed)
+        self.outcome = result, Reading(1.0, seconds, 0.0, seconds, notes=notes)
+
+    def _screen(self, extent: Extent) -> bool:
+        """Whether it is now known where any bursts are."""
+        work, goals, self._screened = self._work, self._goals, extent.shuffled
+        if extent.shuffled or not extent.in_rows or not work.watched:
+            return extent.shuffled
+        suspects, hidden = screening.by_footers(self._source, work.watched)
+        columns = columns_of(hidden)
+        quick = _SCREENING_SECONDS * extent.rows * len(columns) / pl.thread_pool_size() < _SCREENING_TIME * goals.left
+        if hidden and quick and not (work.only_reads and set(columns) >= set(work.columns)):
+            with driving(self._resources) as driver:
+                suspects, hidden = suspects + screening.by_reading(self._source, hidden, driver), []
+        suspects = screening.apart(suspects)
+        if sum(one.stop - one.start for one in suspects) <= _MOST_SUSPECT * extent.length:
+            self._suspects, self._screened = suspects, not hidden
+        return self._screened
+
+    def _sample(self, extent: Extent, share: float) -> tuple[float, float]:
+        """How many times too wide its intervals are, or NaN; and the cost of reaching rows that it was spared."""
+        goals, pace, first = self._goals, self._pace, self.outcome is None
+        decoded = min(sampling.stretch_count(extent, share) * extent.grain / 2, extent.rows)
+        reaching = _DECODING_SECONDS * decoded * len(self._work.columns) / pl.thread_pool_size()
+        heads = math.isfinite(goals.left) and reaching > (_NEGLIGIBLE_SECONDS if first else goals.left / 2)
+        excerpt = sampling.draw(extent, share, self._suspects, self._work.seed)
+        screened = extent.shuffled or (bool(self._screened) and not heads)
+        if self._suspects and not first and (heads or pace.rate * sampling.share_of(excerpt) > max(goals.left, 0)):
+            excerpt, screened = sampling.draw(extent, share, (), self._work.seed), False
+        short = first or pace.rate * share < _WORTH_SENDING_SECONDS
+        resources = replace(self._resources, executor=None) if short else self._resources
+        started, read = time.monotonic(), sampling.share_of(excerpt)
+        try:
+            result = self._work.attempt(sampling.Sampled(self._source, replace(excerpt, heads=heads)), resources)
+        except SteelyardError as error:
+            # More rows may mend it. If not, the run on all of them gives the error in its own words.
+            self.outcome = _in_time(error, read)
+            return math.nan, 0.0
+        finally:
+            pace.record(share, read, time.monotonic() - started)
+        excesses = goals.margin.excesses(result.table()) if goals.margin else np.array([math.nan])
+        excess = float(excesses.max()) if screened else math.nan
+        notes = () if screened else (_HEADS if heads else _UNSCREENED,)
+        cause = f"the margin of {goals.margin} was reached" * (excess <= 1)
+        self.outcome = result, Reading(read, pace.seconds, pace.rate, pace.seconds_for_all, cause, notes)
+        if on_terminal() and not excess <= 1:
+            line = int(np.argmax(np.nan_to_num(excesses))) if goals.margin else None
+            print(
+                printable(f"{spoken(goals.spent):>8} {percent(read):>9} read   {result._glimpse(line)}"),
+                file=sys.stderr,
+            )
+        return excess, reaching * (heads and reaching < goals.left / 2)
+
+
+def _in_time(error: SteelyardError, share: float | None = None) -> SteelyardError:
+    where = "" if share is None or isinstance(error, Unsampleable) else f" In a sample of {percent(share)} of them:"
+    return SteelyardError(f"The time limit is too short to read all the rows.{where} {error}")

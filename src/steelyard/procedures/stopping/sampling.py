@@ -1,0 +1,111 @@
+"""Drawing a sample of a source, and the roles that make any plan allow for how it was drawn.
+
+The source is divided evenly, and a stretch is taken at random from each division. Stretches count as clusters.
+There is no finite-population correction: what it would take off is about the error that all the rows still have.
+"""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from steelyard.contracts.excerpt import STRATUM, UNIT, WEIGHT, Excerpt, Extent, Stretch
+from steelyard.contracts.source import NO_INTENT, Glanced, Intent, Source, Table
+from steelyard.contracts.workspace import Workspace
+from steelyard.design.expression import Expression
+from steelyard.design.rows import Roles
+from steelyard.kernels.hashing import stream, uniforms
+from steelyard.procedures.options import Options
+from steelyard.procedures.stopping.screening import Suspect
+from steelyard.sources.cutting import count, divide
+
+LEAST_STRETCHES, _MOST_STRETCHES = 32, 1024
+_LEAST_GRAIN = 2000
+# Suspects are sampled this much more densely than the rest, and their rows are dealt into this many units.
+_DENSER, _SUSPECT_UNITS = 4, 64
+_FEW_REPLICATES = 60
+
+
+class Sampled(Glanced):
+    def __init__(self, source: Source, excerpt: Excerpt) -> None:
+        super().__init__(source)
+        self.excerpt = excerpt
+
+    def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
+        stored = [name for name in columns if name not in (UNIT, WEIGHT, STRATUM)] or self.columns[:1]
+        return self._source.open(stored, workspace, replace(intent, excerpt=self.excerpt))
+
+    def roles(self, given: Roles, strata: bool) -> list[Roles]:
+        """Those under which the sampling's error is found; and with clusters, those under which theirs is."""
+        weight: ast.expr = ast.Name(WEIGHT)
+        if own := given.get("sampling_weights"):
+            weight = ast.BinOp(own.tree, ast.Mult(), weight)
+        weighted = {**given, "sampling_weights": Expression(own.text if own else "sampling", weight)}
+        unit: ast.expr = ast.Name(UNIT)
+        for role in ("cluster", "strata"):
+            if role in given:
+                # Rows that lack it are still dropped.
+                missing = ast.Call(ast.Name("is_null"), [given[role].tree], [])
+                unit = ast.Call(ast.Name("where"), [missing, ast.Constant(None), unit], [])
+        sampling = {role: one for role, one in weighted.items() if role != "strata"}
+        sampling["cluster"] = Expression(
+            next((given[r].text for r in ("cluster", "strata") if r in given), "stretch"), unit
+        )
+        if strata and any(stretch.stratum for stretch in self.excerpt.stretches):
+            sampling["strata"] = Expression("suspects", ast.Name(STRATUM))
+        return [sampling, *[weighted] * ("cluster" in given)]
+
+    @staticmethod
+    def options(given: Options, resampled: bool) -> Options:
+        if given.inference == "none":
+            return given
+        return Options(
+            "auto",
+            given.confidence,
+            given.seed,
+            replicates=_FEW_REPLICATES if resampled else None,
+            diagnostic=given.diagnostic,
+        )
+
+    def method(self, given: Roles) -> str:
+        own = f", and by {given['cluster'].text}" if "cluster" in given else ""
+        units = len({stretch.unit for stretch in self.excerpt.stretches if not stretch.stratum})
+        return f"clustered by the {units:,} stretches that were read{own}"
+
+
+def share_of(excerpt: Excerpt) -> float:
+    return sum(map(count, excerpt.stretches)) / excerpt.extent.length
+
+
+def stretch_count(extent: Extent, share: float) -> int:
+    """Few enough that reaching them costs no more than using them."""
+    return int(np.clip(share * extent.rows // max(extent.grain, _LEAST_GRAIN), LEAST_STRETCHES, _MOST_STRETCHES))
+
+
+def draw(extent: Extent, share: float, suspects: Sequence[Suspect], seed: int) -> Excerpt:
+    """About this share of the rows outside the suspects, which are in order and apart; and more of theirs."""
+    key, units = stream(seed, "stretches", int(1 / share)), stretch_count(extent, share)
+    chances = uniforms(key, units + len(suspects)).tolist()
+    starts, stops = [0, *(one.stop for one in suspects)], [*(one.start for one in suspects), extent.length]
+    lengths = [stop - start for start, stop in zip(starts, stops, strict=True)]
+    rest, drawn = sum(lengths), []
+    for unit, (start, stop) in enumerate(pairwise(rest * division // units for division in range(units + 1))):
+        length = max(round(share * (stop - start)), 1)
+        first, weight = start + int(chances[unit] * (stop - start)), (stop - start) / length
+        # It wraps round its division, so that every row has the same chance.
+        drawn += [Stretch(start, first + length - (stop - start), weight, unit)] * (first + length > stop)
+        drawn.append(Stretch(first, min(first + length, stop), weight, unit))
+    stretches = [
+        replace(one, start=one.start + starts[gap], stop=one.stop + starts[gap])
+        for gap, own in divide(lengths, drawn).items()
+        for one in own
+    ]
+    for suspect, chance in zip(suspects, chances[units:], strict=True):
+        size = suspect.stop - suspect.start
+        step = 1 if suspect.whole else max(min(int(1 / (_DENSER * share)), size // _SUSPECT_UNITS), 1)
+        stratum, first = 1 + suspect.whole, suspect.start + int(chance * step)
+        unit = units + _SUSPECT_UNITS * stratum
+        stretches.append(Stretch(first, suspect.stop, step, unit, int(stratum), _SUSPECT_UNITS, step))
+    return Excerpt(extent, sorted(stretches, key=lambda stretch: stretch.start))

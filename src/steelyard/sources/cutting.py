@@ -1,0 +1,119 @@
+"""Stretches cut out of pieces, with the labels that say how they were sampled."""
+
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+import polars as pl
+
+from steelyard.contracts.excerpt import LABELS, Excerpt, Stretch
+from steelyard.contracts.source import Schema
+from steelyard.contracts.workspace import Workspace
+from steelyard.sources.spool import FramePiece
+from steelyard.sources.table import Piece, PieceTable
+
+_LABEL_TYPES = dict(zip(LABELS, (pl.Int64(), pl.Float64(), pl.Int64()), strict=True))
+_VALUE_BYTES = 12
+
+
+def count(stretch: Stretch) -> int:
+    return len(range(stretch.start, stretch.stop, stretch.step))
+
+
+def within(stretch: Stretch, start: int, stop: int) -> Stretch:
+    """Its part in this range, counted from `start`."""
+    offset = stretch.start - start
+    return replace(
+        stretch, start=offset if offset >= 0 else offset % stretch.step, stop=min(stretch.stop, stop) - start
+    )
+
+
+def divide(lengths: Iterable[int], stretches: Iterable[Stretch]) -> dict[int, list[Stretch]]:
+    """Of things laid end to end, the numbers of those that the stretches touch, with each one's share."""
+    edges, shares = list(accumulate(lengths, initial=0)), dict[int, list[Stretch]]()
+    for stretch in stretches:
+        number = bisect_right(edges, stretch.start) - 1
+        while number + 1 < len(edges) and edges[number] < stretch.stop:
+            if count(own := within(stretch, edges[number], edges[number + 1])):
+                shares.setdefault(number, []).append(own)
+            number += 1
+    return shares
+
+
+def packed(stretches: Sequence[Stretch]) -> list[Stretch]:
+    """As many rows each, side by side from the start."""
+    stops = accumulate(map(count, stretches))
+    return [replace(s, start=stop - count(s), stop=stop, step=1) for s, stop in zip(stretches, stops, strict=True)]
+
+
+@dataclass(frozen=True)
+class Cut:
+    piece: Piece
+    stretches: Sequence[Stretch]
+
+    @property
+    def rows(self) -> int:
+        return sum(map(count, self.stretches))
+
+    @property
+    def label(self) -> str:
+        return self.piece.label
+
+    def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
+        start, stored = 0, [name for name in columns if name not in LABELS]
+        for frame in self.piece.read(stored, threads):
+            stop = start + frame.height
+            met = (within(stretch, start, stop) for stretch in self.stretches if stretch.start < stop)
+            if own := [stretch for stretch in met if count(stretch)]:
+                yield _labelled(frame, own)
+            if (start := stop) >= self.stretches[-1].stop:
+                return
+
+
+def _labelled(frame: pl.DataFrame, stretches: Sequence[Stretch]) -> pl.DataFrame:
+    """A copy, so that the rest of the frame can be let go."""
+    counts = list(map(count, stretches))
+    rows = np.concatenate([np.arange(s.start, s.stop, s.step, dtype=np.uint32) for s in stretches])
+    units = [
+        np.resize(np.arange(s.unit, s.unit + s.units), count(s)) if s.units > 1 else np.full(count(s), s.unit)
+        for s in stretches
+    ]
+    weights, strata = (
+        np.repeat([s.weight for s in stretches], counts),
+        np.repeat([s.stratum for s in stretches], counts),
+    )
+    labels = (np.concatenate(units), weights.astype(float), strata)
+    return frame[pl.Series(rows)].hstack([pl.Series(name, line) for name, line in zip(LABELS, labels, strict=True)])
+
+
+def cut(pieces: Sequence[Piece], stretches: Sequence[Stretch], heads: bool = False) -> list[Piece]:
+    shares = divide((piece.rows for piece in pieces), stretches)
+    return [Cut(pieces[number], packed(own) if heads else own) for number, own in shares.items()]
+
+
+def excerpt_table(schema: Schema, cuts: Sequence[Piece], workspace: Workspace) -> PieceTable:
+    """Held in memory if it fits, since every read of a cut also decodes the rows before it."""
+    schema = {**schema, **_LABEL_TYPES}
+    if workspace.shared or not workspace.reserve(_VALUE_BYTES * len(schema) * sum(piece.rows for piece in cuts)):
+        return PieceTable(schema, cuts)
+
+    def load(piece: Piece) -> list[pl.DataFrame]:
+        return list(piece.read(list(schema), False))
+
+    pieces: list[Piece] = []
+    pool = ThreadPoolExecutor(pl.thread_pool_size(), "steelyard")
+    try:
+        for done, (piece, frames) in enumerate(zip(cuts, pool.map(load, cuts), strict=True), 1):
+            pieces += [FramePiece(frame, piece.label) for frame in frames]
+            workspace.progress("Reading a sample", done / len(cuts))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    return PieceTable(schema, pieces)
+
+
+def as_wanted(table: PieceTable, excerpt: Excerpt | None, workspace: Workspace) -> PieceTable:
+    """All of a table whose rows are quick to reach, or the excerpt."""
+    return table if excerpt is None else excerpt_table(table.schema, cut(table.pieces, excerpt.stretches), workspace)
