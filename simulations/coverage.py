@@ -12,7 +12,7 @@ import numpy as np
 
 import steelyard as sy
 from benchmarks.publishing import publish, table
-from simulations import estimates, fits
+from simulations import estimates, fits, stopping
 
 
 @dataclass(frozen=True)
@@ -73,7 +73,20 @@ def estimate_row(repetitions, number):
     return cells, found.covered < scenario.floor or (scenario.narrow and width > 1.1)
 
 
+def stopping_row(repetitions, number):
+    scenario = stopping.SCENARIOS[number]
+    found = [scenario.stopped(seed) for seed in range(repetitions)]
+    coverage = Coverage.of([row for row, _ in found], scenario.truth)
+    shares = (coverage.covered, coverage.withheld, np.median([share for _, share in found]))
+    return [
+        scenario.title,
+        *map(percent, shares),
+        f"{coverage.width / coverage.true_width:.2f}",
+    ], coverage.covered < 0.93
+
+
 SUITES = {
+    "stopping": (stopping, stopping_row, ["covers, %", "withheld, %", "rows read, %", "width"]),
     "coverage": (
         fits,
         fit_row,
@@ -86,7 +99,7 @@ SUITES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repetitions", type=int, default=1000)
-    parser.add_argument("--only", choices=SUITES, help="one of the two tables")
+    parser.add_argument("--only", choices=SUITES, help="one of the tables")
     arguments, missed = parser.parse_args(), []
     repetitions = arguments.repetitions
     # These jobs are too small for threads to help, so each core takes a scenario of its own.

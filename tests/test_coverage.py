@@ -3,8 +3,8 @@
 import pytest
 from scipy import stats
 
-from simulations import estimates, fits
-from simulations.coverage import measure_estimate, measure_fit
+from simulations import estimates, fits, stopping
+from simulations.coverage import Coverage, measure_estimate, measure_fit
 
 REPETITIONS = 150
 
@@ -23,3 +23,10 @@ def test_a_fit_covers(scenario):
 @pytest.mark.parametrize("scenario", [one for one in estimates.SCENARIOS if one.quick], ids=lambda one: one.title)
 def test_a_statistic_covers(scenario):
     assert_covers(measure_estimate(scenario, REPETITIONS), scenario.floor)
+
+
+@pytest.mark.parametrize("scenario", [stopping.SCENARIOS[at] for at in (3, 6)], ids=lambda one: one.title)
+def test_stopping_early_covers(scenario):
+    rows, shares = zip(*map(scenario.stopped, range(40)), strict=True)
+    assert Coverage.of(rows, scenario.truth).covered >= stats.binom.ppf(0.01, 40, 0.95) / 40
+    assert max(shares) < 0.6

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from steelyard.contracts.devices import HOST, Device
 from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.workspace import Progress
-from steelyard.engine.threads import Stop
+from steelyard.engine.threads import Stop, taking_work
 
 if TYPE_CHECKING:
     from steelyard.engine.remote.executors import Workers
@@ -31,6 +31,10 @@ class Resources:
                 "executor= takes a Dask client, a scheduler's address or a concurrent.futures.Executor, "
                 f"not a {type(self.executor).__name__}."
             )
+
+        if self.own_threads:
+            with taking_work():
+                self.own_threads.submit(int).cancel()
 
     @property
     def own_threads(self) -> ThreadPoolExecutor | None:

@@ -3,13 +3,15 @@
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
+from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
+
+from steelyard.contracts.errors import SteelyardError, first_line
 
 T = TypeVar("T")
 
@@ -71,6 +73,17 @@ def _controller() -> Any:
 
 
 serial_blas = _SerialBlas()
+
+
+@contextmanager
+def taking_work() -> Iterator[None]:
+    """Around handing a task to the user's executor, which may have been shut down."""
+    try:
+        yield
+    except BrokenExecutor:
+        raise
+    except RuntimeError as error:
+        raise SteelyardError(f"The executor takes no work: {first_line(error)}.") from error
 
 
 def keep_freed_memory() -> None:

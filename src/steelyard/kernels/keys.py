@@ -1,6 +1,6 @@
 """Numbering 64-bit keys, which stand in for levels and clusters of any type."""
 
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import polars as pl
@@ -89,6 +89,10 @@ class KeyIndex:
         self._count = 0
         self._allocate(len(keys))
         self.numbers = self._insert(keys)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The table is mostly empty, and quick to make again."""
+        return KeyIndex, (self.keys,), {"numbers": self.numbers}
 
     def __len__(self) -> int:
         return self._count

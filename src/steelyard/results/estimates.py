@@ -69,7 +69,8 @@ class Estimates(MaybePartial):
     @property
     def notes(self) -> list[str]:
         dropped = [f"Rows that {cause}: {count:,}" for cause, count in self.rows_dropped.items()]
-        return dropped + self._reading_lines * (self.share_read < 1) + self._cautions + self._reading_notes
+        stopped = self._reading_lines(self._heading.rows_read) * (self.share_read < 1)
+        return dropped + stopped + self._cautions + self._reading_notes
 
     @property
     def _reading(self) -> Reading | None:
@@ -229,7 +230,7 @@ class Estimates(MaybePartial):
         rows = estimate_rows(table, extra=text)
         rows += [[f"... {lines - shown:,} more in .table()"] + [""] * (len(rows[0]) - 1)] * (shown < lines)
         account = row_lines(self.rows_used, heading.rows_read, self.rows_dropped, heading.options)
-        top = [heading.title, *account, *self._reading_lines, self.inference]
+        top = [heading.title, *account, *self._reading_lines(heading.rows_read), self.inference]
         return Printout(top, rows, (), self._cautions + self._reading_notes)
 
     def __repr__(self) -> str:

@@ -99,7 +99,7 @@ class Fit(MaybePartial):
     @property
     def notes(self) -> list[str]:
         dropped = [f"Rows that {cause}: {count:,}" for cause, count in self._account.dropped.items()]
-        return dropped + self._reading_lines * (self.share_read < 1) + self._cautions()
+        return dropped + self._reading_lines(self._account.rows_read) * (self.share_read < 1) + self._cautions()
 
     @property
     def _reading(self) -> Reading | None:
@@ -242,7 +242,7 @@ class Fit(MaybePartial):
     def _printout(self, exp: bool = False) -> Printout:
         account = self._account
         heading = [account.title, *row_lines(account.rows_used, account.rows_read, account.dropped, account.options)]
-        heading += self._reading_lines
+        heading += self._reading_lines(account.rows_read)
         heading.append(
             f"{account.confidence * 100:g}% intervals from {self.inference}" if self._uncertainty else "No error bars"
         )

@@ -35,9 +35,8 @@ class MaybePartial(ABC):
             raise SteelyardError("A forecast needs a result that was made with time_limit= or margin=.")
         return self._reading.forecast(Margin.parse(margin), self.table())
 
-    @property
-    def _reading_lines(self) -> list[str]:
-        return [self._reading.line] if self._reading else []
+    def _reading_lines(self, rows_read: int) -> list[str]:
+        return [self._reading.line(rows_read)] if self._reading else []
 
     @property
     def _reading_notes(self) -> list[str]:

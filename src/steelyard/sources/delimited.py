@@ -48,7 +48,7 @@ class CsvReader(TextReader):
         content = self.file.content
         if not isinstance(content, bytes) or b'"' not in content:
             return
-        if (pl.read_lines(content).to_series().str.count_matches('"', literal=True) % 2).any():
+        if (pl.read_lines(content).to_series().str.count_matches('"', literal=True) % 2 == 1).any():
             raise Unsampleable(
                 f"{self.file.label} has line breaks inside quotes, so it can only be read from its start, and no "
                 "fair sample of it can be read. Convert it to Parquet."

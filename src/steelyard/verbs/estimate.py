@@ -12,7 +12,7 @@ from steelyard.contracts.arrays import Indices
 from steelyard.contracts.errors import SteelyardError, listed, quoted, suggestion
 from steelyard.contracts.plan import Plan
 from steelyard.contracts.source import Schema, Source, Table, at_a_glance
-from steelyard.contracts.workspace import Workspace
+from steelyard.contracts.workspace import DEFAULT_MEMORY, Workspace, parse_memory
 from steelyard.design.population import Population, survey_population
 from steelyard.design.rows import parse_roles
 from steelyard.design.structure import Structure
@@ -39,7 +39,9 @@ from steelyard.results.tables import COLUMNS
 from steelyard.verbs.scan import scan
 
 # The rows of a first sample; and row for row, how many times faster than on a sample the work is on all the rows.
-_PACE_OF_STATISTICS, _PACE_OF_RESAMPLING = (32_000, 6.0), (1000, 0.3)
+_PACE_OF_STATISTICS, _PACE_OF_RESAMPLING = (32_000, 10.0), (1000, 0.3)
+# Of memory for each value in a stretch, so that a chunk holds some hundreds of stretches.
+_STRETCH_BYTES = 100_000
 _RESAMPLING_OPTIONS = ("gamma", "subsets", "replicates", "draws", "interval", "block_length", "diagnostic")
 
 
@@ -133,7 +135,12 @@ def estimate(
     named = isinstance(subject, Statistics) and options.inference not in RESAMPLING
     first_rows, saving = _PACE_OF_STATISTICS if named else _PACE_OF_RESAMPLING
     needed = [*subject.columns, *structure.columns]
-    work = Work(attempt, needed, subject.watched, first_rows, saving, options.seed, only_reads=named)
+    only_reads = isinstance(subject, Statistics) and named and subject.one_pass
+    work = Work(attempt, needed, subject.watched, first_rows, saving, options.seed, only_reads)
+    if isinstance(subject, Function):
+        work = replace(
+            work, longest_stretch=parse_memory(memory_limit or DEFAULT_MEMORY) / _STRETCH_BYTES / len(needed)
+        )
     return stop_early(work, source, goals, resources)
 
 

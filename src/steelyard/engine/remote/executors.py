@@ -12,11 +12,11 @@ from typing import Any
 
 import cloudpickle
 
-from steelyard.contracts.errors import SteelyardError, first_line
+from steelyard.contracts.errors import first_line
 from steelyard.contracts.plan import Pass, Tasks
 from steelyard.engine.remote import worker
 from steelyard.engine.remote.parcels import Parcel, pack
-from steelyard.engine.threads import Stop
+from steelyard.engine.threads import Stop, taking_work
 
 LARGE_BYTES = 10**6
 """A parcel or part of this size is worth some trouble not to send, or hold, many times."""
@@ -125,12 +125,11 @@ class Pool(Workers):
     def _submit(self, job: worker.Job, sent: Parcel, whole: Parcel, branch: Branch) -> _Started:
         executor = self._executor
         try:
-            future = executor.submit(worker.run, job, sent, *branch.arguments)
+            with taking_work():
+                future = executor.submit(worker.run, job, sent, *branch.arguments)
         except BrokenExecutor as error:
             future = Future()
             future.set_exception(error)
-        except RuntimeError as error:
-            raise SteelyardError(f"The executor takes no work: {first_line(error)}.") from error
         return _Started(future, executor, lambda: self._submit(job, whole, whole, branch))
 
     def _answer(self, started: _Started) -> bytes | None:

@@ -137,6 +137,10 @@ class Statistics:
         return columns_of(argument.expression for argument in self.arguments)
 
     @property
+    def one_pass(self) -> bool:
+        return all(aggregate.one_pass for statistic in self.statistics for aggregate in statistic.aggregates)
+
+    @property
     def watched(self) -> list[Expression]:
         return [argument.expression for argument in self.arguments]
 

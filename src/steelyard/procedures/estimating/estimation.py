@@ -74,7 +74,7 @@ class Estimation:
     def plan(self) -> Plan[Findings]:
         observer, statistics, store = self._observer, self.statistics.statistics, Store(self.workspace)
         columns = observer.marker.columns + (POSITION,) * self._needs_positions
-        again = observer.large and not all(a.one_pass for statistic in statistics for a in statistic.aggregates)
+        again = observer.large and not self.statistics.one_pass
         row_bytes = 8 * (1 + len(self.statistics.arguments) + len(self._roles)) if again else None
         view = View(self.table, columns, observer.prepare, row_bytes, light=len(self.statistics.arguments) <= 2)
         means = [s.columns[0] for s in statistics if len(s.aggregates) == 1 and isinstance(s.aggregates[0], Mean)]

@@ -6,6 +6,7 @@ from concurrent.futures import CancelledError
 from dataclasses import dataclass
 
 from steelyard.procedures.stopping.goals import Goals
+from steelyard.procedures.stopping.sampling import Sampled, decoded_share, share_of
 
 ALL = 1.0
 _GROWTH, _MOST_GROWTH, _LEAST_GROWTH = 8.0, 32.0, 1.3
@@ -25,21 +26,30 @@ class Pace:
     tried_all: bool = False
     seconds: float = 0.0
     """That the last sample took."""
-    rate: float = 0.0
-    """Further seconds for a further share of one."""
     _share: float = 0.0
     _rounds: int = 0
+    # In seconds: of any sample however small; and for all the rows, of reading and of the plan.
     _fixed: float = math.inf
+    _reading: float = 0.0
+    _working: float = 0.0
 
-    def record(self, share: float, read: float, seconds: float) -> None:
-        """`read` counts the suspects too. The first samples are so small that they show what any size costs."""
+    def record(self, share: float, sampled: Sampled, seconds: float) -> None:
         self._share, self.seconds, self._rounds = share, seconds, self._rounds + 1
-        self._fixed = min(self._fixed, seconds)
-        self.rate = max(seconds - self._fixed, seconds / 4) / read
+        working = seconds - sampled.opening_seconds
+        self._fixed = min(self._fixed, working)
+        self._working = max(working - self._fixed, working / 5) / share_of(sampled.excerpt)
+        # A sample that is too large to hold is read by the plan, and not on opening.
+        if sampled.opening_seconds > 0.02 * seconds:
+            self._reading = sampled.opening_seconds / decoded_share(sampled.excerpt)
+
+    @property
+    def rate(self) -> float:
+        """Further seconds for a further share of one."""
+        return self._working + 1.5 * self._reading
 
     @property
     def seconds_for_all(self) -> float:
-        return max(self.rate / self.saving, self.seconds)
+        return max(self._reading + self._working / self.saving, self.seconds)
 
     def next_share(self, excess: float, reaching: float) -> float | None:
         """None if nothing better can be had in time.
@@ -48,10 +58,12 @@ class Pace:
         did not have.
         """
         share, seconds, left, rate = self._share, self.seconds, self.goals.left, self.rate
+        if left <= 0:
+            return None
         needed = share * max(_SPARE_ROWS * min(excess, 1e9) ** 2, 2) if excess == excess else math.inf
         last = needed <= _LARGEST_LAST
         wanted = min(needed, _MOST_GROWTH * share) if last else _GROWTH * share
-        may_finish = not self.tried_all and self.seconds_for_all <= 1.2 * left
+        may_finish = not self.tried_all and self.seconds_for_all <= 1.4 * left
         if may_finish and not last and (wanted > _LARGEST_STEP or rate * wanted > _STEP_TIME * left):
             return ALL
         affordable = share + (_USED_TIME * left - seconds - reaching) / rate

@@ -34,15 +34,15 @@ class Reading:
         excesses = margin.excesses(table)
         return math.inf if np.isnan(excesses).all() else self.seconds_for(float(np.nanmax(excesses)))
 
-    @property
-    def line(self) -> str:
+    def line(self, rows_read: int) -> str:
         if self.share == 1:
             return "All the rows were read"
         halving, whole = self.seconds_for(2), spoken(self.seconds_for_all)
         ahead = f"All the rows would take about {whole}"
         if halving < self.seconds_for_all:
             ahead = f"Half the margin would take about {spoken(halving)}, and all the rows {whole}"
-        return f"Read {percent(self.share)} of the rows; {self.cause}. {ahead}"
+        rows = float(f"{rows_read / self.share:.3g}")
+        return f"Read {percent(self.share)} of about {rows:,.0f} rows; {self.cause}. {ahead}"
 
 
 def percent(share: float) -> str:

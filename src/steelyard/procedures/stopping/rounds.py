@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, printable
-from steelyard.contracts.excerpt import Extent, Unsampleable
+from steelyard.contracts.excerpt import Excerpt, Unsampleable
 from steelyard.contracts.source import Source
 from steelyard.design.expression import Expression
 from steelyard.design.rows import columns_of
@@ -22,17 +22,19 @@ from steelyard.engine.driver import driving
 from steelyard.engine.progress import on_terminal
 from steelyard.engine.resources import Resources
 from steelyard.engine.threads import Stop
-from steelyard.procedures.stopping import sampling, screening
+from steelyard.procedures.stopping import sampling
 from steelyard.procedures.stopping.goals import Goals
 from steelyard.procedures.stopping.pacing import ALL, Pace, Watchdog
 from steelyard.procedures.stopping.reading import INTERRUPTED, Reading, percent, spoken
+from steelyard.procedures.stopping.screening import Screen
 
 _LEAST_ROWS = 1000
 _FOOTER_TIME = _SCREENING_TIME = 0.2
 # What decoding a value costs a thread, roughly; and what screening one does.
 _DECODING_SECONDS, _SCREENING_SECONDS = 5e-9, 1.5e-8
 _NEGLIGIBLE_SECONDS = 0.05
-_MOST_SUSPECT = 0.3
+# A first sample must be quick, so its suspects may make it only so many times larger.
+_FIRST_SUSPECTS = 10
 _WORTH_SENDING_SECONDS = 1.0
 _GRACE_SECONDS = 0.05
 
@@ -68,6 +70,8 @@ class Work(Generic[R]):
     seed: int
     only_reads: bool = False
     """Whether reading the columns is most of it."""
+    longest_stretch: float = math.inf
+    """In rows. Resampling needs many clusters to fit in memory at once."""
 
 
 def stop_early(work: Work[R], source: Source, goals: Goals, resources: Resources) -> R:
@@ -107,9 +111,6 @@ class _Rounds(Generic[R]):
         """Of the last round that ended."""
         self.over = threading.Event()
         self._pace = Pace(goals, work.saving)
-        self._suspects: list[screening.Suspect] = []
-        self._screened: bool | None = None
-        """None until it has been tried."""
 
     def run(self) -> None:
         try:
@@ -130,33 +131,35 @@ class _Rounds(Generic[R]):
         return patient
 
     def _climb(self) -> None:
-        goals, timed = self._goals, math.isfinite(self._goals.seconds)
+        timed = math.isfinite(self._goals.seconds)
         try:
-            extent = self._source.extent(self._patient(_FOOTER_TIME * goals.seconds))
+            extent = self._source.extent(self._patient(_FOOTER_TIME * self._goals.seconds))
         except Unsampleable as error:
             self.outcome = _in_time(error) if timed else None
             return self._read_all()
-        share: float | None = min(self._work.first_rows * (1 if timed else 8) / max(extent.rows, 1), 1 / 4)
-        if extent.rows < _LEAST_ROWS or not (timed or self._screen(extent)):
-            share = ALL
+        if extent.rows < _LEAST_ROWS:
+            return self._read_all()
+        screen = Screen(self._source, extent, self._work.watched)
+        if not timed:
+            self._read_hidden(screen)
+            if not screen.complete:
+                return self._read_all()
+        share: float | None = min(self._work.first_rows * (1 if timed else 2) / extent.rows, 1 / 4)
         while share is not None:
             if share < ALL:
-                excess, reaching = self._sample(extent, share)
+                excess, reaching = self._sample(screen, share)
                 if excess <= 1:
                     return None
-                if self._screened is None:
-                    self._screen(extent)
+                self._read_hidden(screen)
             else:
                 try:
                     return self._read_all()
                 except CancelledError:
-                    # The watchdog saw that it could not finish, which leaves time for a larger sample.
+                    # Unless time is up, the watchdog saw that it could not finish. There is time for a larger sample.
                     self._patient(0)()
                     self._pace.tried_all = True
             share = self._pace.next_share(excess, reaching)
-        if not isinstance(self.outcome, tuple):
-            self._read_all()
-        return None
+        return None if isinstance(self.outcome, tuple) else self._read_all()
 
     def _read_all(self) -> None:
         started, goals = time.monotonic(), self._goals
@@ -169,43 +172,46 @@ class _Rounds(Generic[R]):
         notes = (f"Even all the rows do not give every line a margin of {goals.margin}.",) * bool(missed)
         self.outcome = result, Reading(1.0, seconds, 0.0, seconds, notes=notes)
 
-    def _screen(self, extent: Extent) -> bool:
-        """Whether it is now known where any bursts are."""
-        work, goals, self._screened = self._work, self._goals, extent.shuffled
-        if extent.shuffled or not extent.in_rows or not work.watched:
-            return extent.shuffled
-        suspects, hidden = screening.by_footers(self._source, work.watched)
-        columns = columns_of(hidden)
-        quick = _SCREENING_SECONDS * extent.rows * len(columns) / pl.thread_pool_size() < _SCREENING_TIME * goals.left
-        if hidden and quick and not (work.only_reads and set(columns) >= set(work.columns)):
+    def _read_hidden(self, screen: Screen) -> None:
+        """If there is time, and it is not as good as the whole job."""
+        columns, work = columns_of(screen.hidden), self._work
+        seconds = _SCREENING_SECONDS * screen.extent.rows * len(columns) / pl.thread_pool_size()
+        whole_job = work.only_reads and set(columns) >= set(work.columns)
+        if columns and seconds < _SCREENING_TIME * self._goals.left and not whole_job:
             with driving(self._resources) as driver:
-                suspects, hidden = suspects + screening.by_reading(self._source, hidden, driver), []
-        suspects = screening.apart(suspects)
-        if sum(one.stop - one.start for one in suspects) <= _MOST_SUSPECT * extent.length:
-            self._suspects, self._screened = suspects, not hidden
-        return self._screened
+                screen.read_hidden(driver)
 
-    def _sample(self, extent: Extent, share: float) -> tuple[float, float]:
+    def _draw(self, screen: Screen, share: float) -> tuple[Excerpt, bool, float]:
+        """Also whether it takes in every suspect; and the seconds that fair stretches would take to reach."""
+        extent, work, left, first = screen.extent, self._work, self._goals.left, self.outcome is None
+        units = sampling.stretch_count(extent, share, work.longest_stretch)
+        decoded = min(units * extent.grain / 2, extent.rows)
+        reaching = _DECODING_SECONDS * decoded * len(work.columns) / pl.thread_pool_size()
+        heads = reaching > max(_NEGLIGIBLE_SECONDS, left / (4 if first else 2))
+        excerpt = sampling.draw(extent, share, units, screen.suspects, work.seed)
+        read = sampling.share_of(excerpt)
+        too_many = read * extent.rows > _FIRST_SUSPECTS * work.first_rows if first else self._pace.rate * read > left
+        if heads or (screen.suspects and too_many and math.isfinite(left)):
+            return replace(sampling.draw(extent, share, units, (), work.seed), heads=heads), False, reaching
+        return excerpt, screen.complete, reaching
+
+    def _sample(self, screen: Screen, share: float) -> tuple[float, float]:
         """How many times too wide its intervals are, or NaN; and the cost of reaching rows that it was spared."""
         goals, pace, first = self._goals, self._pace, self.outcome is None
-        decoded = min(sampling.stretch_count(extent, share) * extent.grain / 2, extent.rows)
-        reaching = _DECODING_SECONDS * decoded * len(self._work.columns) / pl.thread_pool_size()
-        heads = math.isfinite(goals.left) and reaching > (_NEGLIGIBLE_SECONDS if first else goals.left / 2)
-        excerpt = sampling.draw(extent, share, self._suspects, self._work.seed)
-        screened = extent.shuffled or (bool(self._screened) and not heads)
-        if self._suspects and not first and (heads or pace.rate * sampling.share_of(excerpt) > max(goals.left, 0)):
-            excerpt, screened = sampling.draw(extent, share, (), self._work.seed), False
+        excerpt, screened, reaching = self._draw(screen, share)
+        heads = excerpt.heads
         short = first or pace.rate * share < _WORTH_SENDING_SECONDS
         resources = replace(self._resources, executor=None) if short else self._resources
+        sampled = sampling.Sampled(self._source, excerpt)
         started, read = time.monotonic(), sampling.share_of(excerpt)
         try:
-            result = self._work.attempt(sampling.Sampled(self._source, replace(excerpt, heads=heads)), resources)
+            result = self._work.attempt(sampled, resources)
         except SteelyardError as error:
             # More rows may mend it. If not, the run on all of them gives the error in its own words.
             self.outcome = _in_time(error, read)
             return math.nan, 0.0
         finally:
-            pace.record(share, read, time.monotonic() - started)
+            pace.record(share, sampled, time.monotonic() - started)
         excesses = goals.margin.excesses(result.table()) if goals.margin else np.array([math.nan])
         excess = float(excesses.max()) if screened else math.nan
         notes = () if screened else (_HEADS if heads else _UNSCREENED,)

@@ -5,6 +5,7 @@ There is no finite-population correction: what it would take off is about the er
 """
 
 import ast
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import pairwise
@@ -21,7 +22,7 @@ from steelyard.procedures.options import Options
 from steelyard.procedures.stopping.screening import Suspect
 from steelyard.sources.cutting import count, divide
 
-LEAST_STRETCHES, _MOST_STRETCHES = 32, 1024
+_LEAST_STRETCHES, _MOST_STRETCHES = 32, 1024
 _LEAST_GRAIN = 2000
 # Suspects are sampled this much more densely than the rest, and their rows are dealt into this many units.
 _DENSER, _SUSPECT_UNITS = 4, 64
@@ -32,10 +33,14 @@ class Sampled(Glanced):
     def __init__(self, source: Source, excerpt: Excerpt) -> None:
         super().__init__(source)
         self.excerpt = excerpt
+        self.opening_seconds = 0.0
 
     def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         stored = [name for name in columns if name not in (UNIT, WEIGHT, STRATUM)] or self.columns[:1]
-        return self._source.open(stored, workspace, replace(intent, excerpt=self.excerpt))
+        started = time.monotonic()
+        table = self._source.open(stored, workspace, replace(intent, excerpt=self.excerpt))
+        self.opening_seconds = time.monotonic() - started
+        return table
 
     def roles(self, given: Roles, strata: bool) -> list[Roles]:
         """Those under which the sampling's error is found; and with clusters, those under which theirs is."""
@@ -79,14 +84,25 @@ def share_of(excerpt: Excerpt) -> float:
     return sum(map(count, excerpt.stretches)) / excerpt.extent.length
 
 
-def stretch_count(extent: Extent, share: float) -> int:
-    """Few enough that reaching them costs no more than using them."""
-    return int(np.clip(share * extent.rows // max(extent.grain, _LEAST_GRAIN), LEAST_STRETCHES, _MOST_STRETCHES))
+def decoded_share(excerpt: Excerpt) -> float:
+    """Of all the rows, counting those that lie before a stretch in its row group."""
+    extent, stretches = excerpt.extent, excerpt.stretches
+    before = (
+        sum(not stretch.stratum for stretch in stretches) * extent.grain / extent.rows / (10 if excerpt.heads else 2)
+    )
+    return min(before + sum(stretch.stop - stretch.start for stretch in stretches) / extent.length, 1.0)
 
 
-def draw(extent: Extent, share: float, suspects: Sequence[Suspect], seed: int) -> Excerpt:
-    """About this share of the rows outside the suspects, which are in order and apart; and more of theirs."""
-    key, units = stream(seed, "stretches", int(1 / share)), stretch_count(extent, share)
+def stretch_count(extent: Extent, share: float, longest: float) -> int:
+    """Few enough that reaching them costs no more than using them, unless they would then be too long."""
+    rows = share * extent.rows
+    cheap = np.clip(rows // max(extent.grain, _LEAST_GRAIN), _LEAST_STRETCHES, _MOST_STRETCHES)
+    return int(max(cheap, min(rows // longest, 100 * _MOST_STRETCHES)))
+
+
+def draw(extent: Extent, share: float, units: int, suspects: Sequence[Suspect], seed: int) -> Excerpt:
+    """This share of the rows outside the suspects, which are in order and apart; and more of theirs."""
+    key = stream(seed, "stretches", int(1 / share))
     chances = uniforms(key, units + len(suspects)).tolist()
     starts, stops = [0, *(one.stop for one in suspects)], [*(one.start for one in suspects), extent.length]
     lengths = [stop - start for start, stop in zip(starts, stops, strict=True)]

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from steelyard.contracts.arrays import Flags, Floats, Indices
-from steelyard.contracts.excerpt import Bounds
+from steelyard.contracts.excerpt import Bounds, Extent
 from steelyard.contracts.plan import View, summarise
 from steelyard.contracts.source import POSITION, Source
 from steelyard.design.expression import Expression
@@ -19,6 +19,8 @@ from steelyard.engine.driver import Driver
 from steelyard.kernels.keys import keys_of
 
 _LEAST_GROUPS = 20
+# With more of the rows than this under suspicion, a sample saves too little.
+_MOST_SUSPECT = 0.3
 _BLOCK_ROWS, _LEAST_BLOCKS, _MOST_BLOCKS = 10_000, 100, 2000
 _CONDITIONS = (ast.Compare, ast.BoolOp, ast.IfExp)
 
@@ -31,16 +33,38 @@ class Suspect:
     """Whether a single row of it could matter. Otherwise it is enough to sample it well."""
 
 
-def by_footers(source: Source, watched: Sequence[Expression]) -> tuple[list[Suspect], list[Expression]]:
-    """Also the expressions of which footers tell too little."""
-    suspects, hidden = [], []
-    for expression in watched:
-        found = [bounds for name in expression.columns if (bounds := source.bounds(name)) and _telling(bounds)]
-        condition = any(isinstance(node, _CONDITIONS) for node in ast.walk(expression.tree))
-        hidden += [expression] * (condition or len(found) < len(expression.columns))
-        for bounds in found:
-            suspects += _suspects(bounds)
-    return suspects, hidden
+class Screen:
+    """It begins with what footers tell."""
+
+    def __init__(self, source: Source, extent: Extent, watched: Sequence[Expression]) -> None:
+        self._source, self.extent = source, extent
+        self._found: list[Suspect] = []
+        self.hidden: list[Expression] = []
+        """Those of which footers tell too little, and that can be read."""
+        self._possible = extent.shuffled or (extent.in_rows and bool(watched))
+        for expression in watched if extent.in_rows and not extent.shuffled else ():
+            found = [bounds for name in expression.columns if (bounds := source.bounds(name)) and _telling(bounds)]
+            condition = any(isinstance(node, _CONDITIONS) for node in ast.walk(expression.tree))
+            self.hidden += [expression] * (condition or len(found) < len(expression.columns))
+            self._add([suspect for bounds in found for suspect in _suspects(bounds)])
+
+    def read_hidden(self, driver: Driver) -> None:
+        self._add(_by_reading(self._source, self.hidden, driver))
+        self.hidden = []
+
+    def _add(self, suspects: list[Suspect]) -> None:
+        self._found = _apart(self._found + suspects)
+        if sum(one.stop - one.start for one in self._found) > _MOST_SUSPECT * self.extent.length:
+            self._possible = False
+
+    @property
+    def suspects(self) -> list[Suspect]:
+        """In order, and apart."""
+        return self._found if self._possible else []
+
+    @property
+    def complete(self) -> bool:
+        return self._possible and not self.hidden
 
 
 def _telling(bounds: Bounds) -> bool:
@@ -94,7 +118,7 @@ class _Blocks:
         self.least, self.greatest = np.fmin(self.least, other.least), np.fmax(self.greatest, other.greatest)
 
 
-def by_reading(source: Source, hidden: Sequence[Expression], driver: Driver) -> list[Suspect]:
+def _by_reading(source: Source, hidden: Sequence[Expression], driver: Driver) -> list[Suspect]:
     """From one read of just these columns."""
     columns = columns_of(hidden)
     table = source.open(columns, driver.workspace)
@@ -116,7 +140,7 @@ def by_reading(source: Source, hidden: Sequence[Expression], driver: Driver) -> 
     return suspects
 
 
-def apart(suspects: Sequence[Suspect]) -> list[Suspect]:
+def _apart(suspects: Sequence[Suspect]) -> list[Suspect]:
     """In order, with those that overlap made one."""
     joined: list[Suspect] = []
     for suspect in sorted(one for one in suspects if one.start < one.stop):
