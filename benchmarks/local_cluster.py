@@ -41,7 +41,8 @@ class Cluster:
         wanted = len(self.client.nthreads()) + count
         for _ in range(count):
             self.start("worker", self.address, "--nthreads", "1", "--no-nanny", "--memory-limit", "0")
-        self.client.wait_for_workers(wanted, 60)
+        if count:
+            self.client.wait_for_workers(wanted, 60)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import steelyard as sy
+from benchmarks import gpu
 from steelyard.kernels import device_matrix, devices
 from steelyard.kernels.matrix import Dense, Layout, Matrix, Window
 from tests.support import assert_same_table, make_frame
@@ -100,3 +101,7 @@ def test_without_a_gpu_it_is_an_error(frame, monkeypatch):
         sy.estimate("mean(y)", frame, device="cuda")
     with pytest.raises(sy.SteelyardError, match="Unknown device 'gpu'"):
         sy.fit("y ~ x", frame, device="gpu")
+
+
+def test_the_gpu_benchmarks_run_in_miniature(device):
+    assert gpu.dense_fit(3000, 70)[2] < 1e-9 and gpu.five_subsets(30_000, 5)[2] < 1e-3
