@@ -56,6 +56,10 @@ def event_burst(rng):
     return {"y": (rng.random(ROWS) < 0.05 + 0.5 * in_burst(rng)).astype(np.int8)}
 
 
+def numbered(rng):
+    return {"y": rng.exponential(1, ROWS), "place": np.arange(ROWS)}
+
+
 def drifting(rng):
     return {"y": rng.normal(10, 1, ROWS) + np.repeat(rng.normal(0, 0.3, ROWS // GROUP_ROWS), GROUP_ROWS)}
 
@@ -90,6 +94,13 @@ SCENARIOS = [
     Scenario("Mean, 1% of rows in a burst; margin 1%", burst, "mean(y)", 10 + 5 * BURST, margin("1%")),
     Scenario("The same; time limit", burst, "mean(y)", 10 + 5 * BURST, {"time_limit": NO_TIME}),
     Scenario("Total, skewed, with a burst; margin 5%", skewed_burst, "sum(y)", ROWS * (1 + 9 * BURST), margin("5%")),
+    Scenario(
+        "Total of the first 30% of rows; time limit",
+        numbered,
+        "sum(y)",
+        0.3 * ROWS,
+        {"time_limit": NO_TIME, "where": f"place < {0.3 * ROWS}"},
+    ),
     Scenario("Mean of 0/1, with a burst; margin 10%", event_burst, "mean(y)", 0.05 + BURST / 2, margin("10%")),
     Scenario("Mean, 60 clusters; margin 2%", scattered_clusters, "mean(y)", 10, margin("2%", cluster="cluster")),
     Scenario("Slope, sorted by the outcome; margin 0.5", sorted_regression, "y ~ x", 1, margin(0.5)),

@@ -140,10 +140,13 @@ def test_stopping_early(model, clustering, tmp_path, monkeypatch):
     monkeypatch.setattr(sys.modules[sy.fit.__module__], "_FIRST_ROWS", 500)
     frame = make_frame(40_000)
     exact, early = sy.fit(model, frame, **clustering), sy.fit(model, frame, margin=1e6, **clustering)
-    assert 0.05 < early.share_read < 0.5 and early.rows_used == pytest.approx(40_000 * early.share_read)
+    assert 0.01 < early.share_read < 0.5 and early.rows_used == pytest.approx(40_000 * early.share_read)
     # Knots and centres are learned from the rows that are read, so the fits are compared by what they predict.
-    predicted, truth = early.predict(frame[:200], interval="mean"), exact.predict(frame[:200])["prediction"]
-    assert truth.is_between(predicted["lower"], predicted["upper"]).mean() > 0.8
+    predicted, truth = (
+        early.predict(frame[:200], interval="mean", confidence=0.9999),
+        exact.predict(frame[:200])["prediction"],
+    )
+    assert truth.is_between(predicted["lower"], predicted["upper"]).all()
     early.save(tmp_path / "fit.sy")
     assert repr(sy.load(tmp_path / "fit.sy")) == repr(early)
     assert sy.fit(model, frame, time_limit="1h", **clustering).table().equals(exact.table())

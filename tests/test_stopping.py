@@ -118,7 +118,8 @@ def test_a_margin_is_met_and_the_same_seed_gives_the_same_answer(large, tmp_path
     assert "the margin of 1% was reached" in repr(loose) and "of about 400,000 rows" in loose.notes[0]
     assert sy.estimate("mean(y)", path, margin="1%").table().equals(loose.table())
     assert not sy.estimate("mean(y)", path, margin="1%", seed=1).table().equals(loose.table())
-    assert 0 < loose.forecast("1%") <= loose.forecast("0.07%") < loose.forecast("0.001%") == math.inf
+    assert 0 < loose.forecast("1%") <= loose.forecast("0.07%") <= loose.forecast("0.001%") < math.inf
+    assert sy.estimate("mean(y)", path, margin="0.001%").forecast("0.001%") == math.inf
 
 
 @pytest.mark.parametrize("goal", [{"time_limit": "1h"}, {"margin": "0.0001%"}])
@@ -171,6 +172,46 @@ def test_one_extreme_row_is_found(large, tmp_path, in_memory):
     data = large.select("x", y=large["y"].clone().scatter(123_456, 1e6))
     found = sy.fit("y ~ 1", data if in_memory else stored(data, tmp_path), margin=100)
     assert found.share_read < 0.5 and row(found)["estimate"] == pytest.approx(data["y"].mean(), abs=0.05)
+
+
+@pytest.mark.parametrize("subject", ["sum(y)", "count(y)", lambda rows, weights: rows["y"].to_numpy() @ weights])
+@pytest.mark.parametrize("cut", [241_000, 396_000])
+def test_a_total_under_a_condition_that_follows_the_order_of_the_file(large, tmp_path, subject, cut):
+    path, where = stored(large.select("y", "place"), tmp_path), f"place < {cut}"
+    truth = row(sy.estimate(subject, path, where=where, inference="none"))["estimate"]
+    for seed in range(3):
+        found = sy.estimate(subject, path, where=where, seed=seed, margin="90%", confidence=0.999)
+        assert row(found)["lower"] - 1e-6 <= truth <= row(found)["upper"] + 1e-6
+    early = sy.estimate(subject, path, where=where, time_limit=NO_TIME)
+    assert any(SPEAK_ONLY in note for note in early.notes)
+    assert cut > 300_000 or row(early)["lower"] < truth < row(early)["upper"]
+
+
+@pytest.mark.parametrize("statistic", ["sum(gapped)", "mean(abs(y - other))"])
+def test_bursts_that_no_least_or_greatest_value_shows(large, tmp_path, statistic):
+    burst = pl.col("place").is_between(100_000, 103_999)
+    other = pl.when(burst).then(pl.col("y").reverse()).otherwise(pl.col("y") + pl.col("w") / 100)
+    data = large.select("y", "g", gapped=pl.when(~burst).then("y"), other=other)
+    truth = row(sy.estimate(statistic, data))["estimate"]
+    for seed in range(5):
+        found = sy.estimate([statistic, "median(y)"], stored(data, tmp_path), margin="30%", seed=seed, confidence=0.999)
+        assert found.share_read < 0.5 and row(found)["lower"] < truth < row(found)["upper"]
+
+
+def test_a_margin_misses_no_group_or_level(large, tmp_path):
+    rare = pl.when(pl.col("place").is_between(70_000, 70_400)).then(pl.lit("rare")).otherwise("g")
+    path = stored(large.select("y", "x", g=rare), tmp_path)
+    for seed in range(3):
+        assert "rare" in sy.estimate("mean(y)", path, by="g", margin=1, seed=seed).table().drop_nulls("lower")["g"]
+        assert "g[T.rare]" in sy.fit("y ~ x + g", path, margin=1, seed=seed).table().drop_nulls("lower")["term"]
+
+
+def test_the_first_rows_of_one_row_group_get_no_interval(large, tmp_path, monkeypatch):
+    monkeypatch.setattr(rounds, "_NEGLIGIBLE_SECONDS", 0)
+    large.select("x", "y").sort("y").write_parquet(tmp_path / "a.parquet", row_group_size=ROWS)
+    for verb, spec in ((sy.estimate, "median(y)"), (sy.fit, "y ~ x")):
+        found = verb(spec, tmp_path, time_limit=1e-6)
+        assert row(found)["lower"] is None and "no fair sample" in repr(found) and "Half" not in repr(found)
 
 
 @pytest.mark.parametrize("statistic", ["mean(event)", "mean(y > 11)", "mean(g == 'a')"])

@@ -56,3 +56,7 @@ class Bounds:
     """Where each begins, and last the number of rows."""
     least: Floats
     greatest: Floats
+    present: Floats
+    """The share of its rows that have a value."""
+    filtered: bool = False
+    """Whether only some of these rows count, of which footers tell nothing."""

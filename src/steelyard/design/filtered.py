@@ -1,8 +1,10 @@
 """A source cut down by `where=`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from steelyard.contracts.errors import SteelyardError, quoted
+from steelyard.contracts.excerpt import Bounds
 from steelyard.contracts.source import NO_INTENT, Derived, Intent, Source, Table, at_a_glance
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.expression import Expression
@@ -21,6 +23,10 @@ class Filtered(Derived):
     @property
     def label(self) -> str:
         return f"{self._source.label} where {quoted(self._condition.text)}"
+
+    def bounds(self, name: str) -> Bounds | None:
+        bounds = self._source.bounds(name)
+        return bounds and replace(bounds, filtered=True)
 
     def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         condition = self._condition

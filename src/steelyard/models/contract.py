@@ -227,6 +227,9 @@ class Recipe(Protocol):
     def watched(self) -> Sequence[Expression]:
         """What must not have bursts in the rows that go unread, if the fit stops early."""
 
+    def factors(self, schema: Schema) -> Sequence[Expression]:
+        """Those whose every level it must then see."""
+
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]: ...
 
 

@@ -30,13 +30,20 @@ class MaybePartial(ABC):
         return bool(self._reading and self._reading.cause == INTERRUPTED)
 
     def forecast(self, margin: str | float) -> float:
-        """Roughly the seconds that a call with this margin would take; infinite if all the rows could not give it."""
+        """Roughly the seconds that a call with this margin would take; at most, those for all the rows.
+
+        It is infinite if all the rows have been read and do not give it.
+        """
         if self._reading is None:
             raise SteelyardError("A forecast needs a result that was made with time_limit= or margin=.")
         return self._reading.forecast(Margin.parse(margin), self.table())
 
     def _reading_lines(self, rows_read: int) -> list[str]:
-        return [self._reading.line(rows_read)] if self._reading else []
+        return (
+            [self._reading.line(rows_read, self.table().get_column("lower").is_not_null().any())]
+            if self._reading
+            else []
+        )
 
     @property
     def _reading_notes(self) -> list[str]:

@@ -33,6 +33,7 @@ _READERS: dict[str, Callable[[File], Reader]] = {
 }
 # Waiting for an object store takes no processor.
 _REQUESTS_AT_ONCE = 16
+_GLANCED_FILES = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +86,8 @@ class FileSet(Source):
 
     @property
     def known_columns(self) -> Sequence[str]:
+        # Columns come and go over time, so files are taken from all along the list.
+        self._read_footers(np.unique(np.linspace(0, len(self._files) - 1, _GLANCED_FILES).astype(int)).tolist())
         readers = (reader for _, reader in sorted(self._readers.items()))
         return self._with_partitions(r.first_columns if isinstance(r, TextReader) else r.columns for r in readers)
 
@@ -109,8 +112,8 @@ class FileSet(Source):
         found = [reader.bounds(name) for reader in readers]
         if len(readers) < len(self._files) or None in found:
             return None
-        rows, least, greatest = np.array([group for own in found for group in own or ()]).reshape(-1, 3).T
-        return Bounds(np.append(0, np.cumsum(rows)).astype(np.int64), least, greatest)
+        rows, least, greatest, missing = np.array([g for own in found for g in own or () if g[0]]).reshape(-1, 4).T
+        return Bounds(np.append(0, np.cumsum(rows)).astype(np.int64), least, greatest, 1 - missing / rows)
 
     def open(self, columns: Sequence[str], workspace: Workspace, intent: Intent = NO_INTENT) -> Table:
         excerpt = intent.excerpt

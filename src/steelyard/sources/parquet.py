@@ -44,17 +44,17 @@ class ParquetReader:
         schema, groups = self._open(columns, -1, max(map(cutting.count, stretches)) if heads else None)
         return schema, cutting.cut(groups, stretches, heads)
 
-    def bounds(self, name: str) -> list[tuple[int, float, float]] | None:
-        """The rows, least and greatest number of each row group. NaN where all are missing."""
+    def bounds(self, name: str) -> list[tuple[int, float, float, float]] | None:
+        """Of each row group: its rows, its least and greatest number or else NaN, and how many are missing."""
         footer, found = self._footer, []
         if name not in self._leaves or not _is_number(self._schema.field(name).type):
             return None
         for group in map(footer.row_group, range(footer.num_row_groups)):
             chunk = group.column(self._leaves[name])
             if (known := chunk.statistics) is not None and known.has_min_max:
-                found.append((group.num_rows, float(known.min), float(known.max)))
+                found.append((group.num_rows, float(known.min), float(known.max), known.null_count or 0))
             elif _all_null(chunk):
-                found.append((group.num_rows, math.nan, math.nan))
+                found.append((group.num_rows, math.nan, math.nan, group.num_rows))
             else:
                 return None
         return found

@@ -33,7 +33,8 @@ from steelyard.procedures.resampling.estimation import Resampling
 from steelyard.procedures.stopping.goals import Goals
 from steelyard.procedures.stopping.pooling import pooled_findings
 from steelyard.procedures.stopping.rounds import Work, stop_early
-from steelyard.procedures.stopping.sampling import Sampled
+from steelyard.procedures.stopping.sampling import Sampled, with_every_unit
+from steelyard.procedures.stopping.screening import Watch
 from steelyard.results.estimates import Estimates, Heading
 from steelyard.results.tables import COLUMNS
 from steelyard.verbs.scan import scan
@@ -136,7 +137,9 @@ def estimate(
     first_rows, saving = _PACE_OF_STATISTICS if named else _PACE_OF_RESAMPLING
     needed = [*subject.columns, *structure.columns]
     only_reads = isinstance(subject, Statistics) and named and subject.one_pass
-    work = Work(attempt, needed, subject.watched, first_rows, saving, options.seed, only_reads)
+    totals = isinstance(subject, Function) or any(one.is_total for one in subject.statistics)
+    watch = Watch(subject.watched, [structure.by] * bool(structure.by), totals)
+    work = Work(attempt, needed, lambda schema: watch, first_rows, saving, options.seed, only_reads)
     if isinstance(subject, Function):
         work = replace(
             work, longest_stretch=parse_memory(memory_limit or DEFAULT_MEMORY) / _STRETCH_BYTES / len(needed)
@@ -152,16 +155,17 @@ def _attempt(
     source: Source,
     resources: Resources,
 ) -> Estimates:
-    structures = [structure]
+    structures, units = [structure], None
     if isinstance(source, Sampled):
         structures = [replace(structure, roles=own) for own in source.roles(structure.roles, strata=True)]
-        options = source.options(options, resampled=isinstance(subject, Function))
+        options, units = source.options(options, resampled=isinstance(subject, Function)), source.units()
     with driving(resources) as driver:
         needed = list(dict.fromkeys([*subject.columns, *(name for own in structures for name in own.columns)]))
         table = source.open(needed or source.columns[:1], driver.workspace, structure.intent)
         with driver.resuming(checkpoint, table):
             (population, findings), *others = [
-                driver.run(_plan(subject, table, own, options, driver.workspace)) for own in structures
+                driver.run(_plan(subject, table, own, options, driver.workspace, drawn))
+                for own, drawn in zip(structures, [units, None], strict=False)
             ]
     method = findings.method + _clustering(population)
     if isinstance(source, Sampled):
@@ -253,9 +257,18 @@ def _as_function(
 
 
 def _plan(
-    subject: Function | Statistics, table: Table, structure: Structure, options: Options, workspace: Workspace
+    subject: Function | Statistics,
+    table: Table,
+    structure: Structure,
+    options: Options,
+    workspace: Workspace,
+    units: Table | None,
 ) -> Plan[tuple[Population, Findings]]:
     population = yield from survey_population(table, structure)
+    if units is not None:
+        met, population = len(population.clusters or ()), (yield from with_every_unit(population, units))
+        # Resampling sees only the units that have rows, so their number must be left to chance.
+        options = replace(options, draws="poisson") if met < len(population.clusters or ()) else options
     if isinstance(subject, Function):
         plan = Resampling(table, population, options, workspace).of_function(subject)
     elif options.inference in RESAMPLING or ("time" in structure.roles and options.inference == "auto"):

@@ -8,7 +8,7 @@ from typing import Any
 
 from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice, suggestion
 from steelyard.contracts.plan import Plan
-from steelyard.contracts.source import Source, Table, at_a_glance
+from steelyard.contracts.source import Schema, Source, Table, at_a_glance
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.dropping import with_filtered
 from steelyard.design.rows import WEIGHT_ROLES, Roles, parse_roles
@@ -25,6 +25,7 @@ from steelyard.procedures.stopping.goals import Goals
 from steelyard.procedures.stopping.pooling import pooled_uncertainty
 from steelyard.procedures.stopping.rounds import Work, stop_early
 from steelyard.procedures.stopping.sampling import Sampled
+from steelyard.procedures.stopping.screening import Watch
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
 from steelyard.verbs.scan import scan
@@ -105,8 +106,12 @@ def fit(
         return attempt(source, resources)
     recipe = at_a_glance(source, lambda seen: model.recipe(seen, parse_roles(given, seen)))
     saving = _SAVING / (_RESAMPLING_COST if inference in RESAMPLING else 1)
-    work = Work(attempt, recipe.columns, recipe.watched, _FIRST_ROWS, saving, options.seed)
+    work = Work(attempt, recipe.columns, partial(_watch, recipe), _FIRST_ROWS, saving, options.seed)
     return stop_early(work, source, goals, resources)
+
+
+def _watch(recipe: Recipe, schema: Schema) -> Watch:
+    return Watch(recipe.watched, [(factor,) for factor in recipe.factors(schema)] if schema else ())
 
 
 def _attempt(

@@ -10,7 +10,7 @@ import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice
 from steelyard.contracts.plan import Plan, Summary, summarise_as
-from steelyard.contracts.source import Intent, Source, Table
+from steelyard.contracts.source import Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.basis import touched_by
 from steelyard.design.expression import Expression
@@ -135,6 +135,10 @@ class _Recipe:
     @property
     def watched(self) -> Sequence[Expression]:
         return [self.formula.outcome]
+
+    def factors(self, schema: Schema) -> Sequence[Expression]:
+        plain = (v for v in self.formula.variables if not v.curve and not v.expression.learned_calls)
+        return [v.expression for v in plain if v.categorical or v.expression.compile(schema).kind == "text"]
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]:
         prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)

@@ -15,6 +15,7 @@ from steelyard.contracts.errors import SteelyardError, quoted
 
 _UNITS = {"ms": 1e-3, "": 1, "s": 1, "sec": 1, "second": 1, "m": 60, "min": 60, "minute": 60}
 _UNITS |= {"h": 3600, "hr": 3600, "hour": 3600}
+_UNITS |= {name + "s": size for name, size in _UNITS.items() if len(name) > 1 and name != "ms"}
 _NUMBER = r"(\d{1,20}\.?\d*|\.\d+)(e[-+]?\d{1,2})?"
 _MOST_SECONDS = 10**6
 
@@ -26,7 +27,7 @@ def parse_seconds(limit: object) -> float:
     elif isinstance(limit, Real) and not isinstance(limit, bool):
         seconds = float(limit)
     elif match := re.fullmatch(rf"({_NUMBER}) ?([a-z]*)", str(limit).strip().lower()):
-        seconds = float(match[1]) * _UNITS.get(match[4], _UNITS.get(match[4].removesuffix("s"), math.nan))
+        seconds = float(match[1]) * _UNITS.get(match[4], math.nan)
     if not 0 < seconds <= _MOST_SECONDS:
         raise SteelyardError(
             f"time_limit must be a time such as '30s', '5min' or '2h', of at most {_MOST_SECONDS:,} seconds, "

@@ -26,9 +26,9 @@ def pooled_uncertainty(sampling: Uncertainty, clusters: Uncertainty) -> Uncertai
 
 def pooled_findings(sampling: Findings, clusters: Findings | None) -> Findings:
     if clusters is None:
-        for term in sampling.terms:
-            term.measures.clusters[:] = np.nan
-        return replace(sampling, traces=())
+        unknown = np.full(len(sampling.terms[0].measures.rows), np.nan) if sampling.terms else np.empty(0)
+        terms = [replace(term, measures=replace(term.measures, clusters=unknown)) for term in sampling.terms]
+        return replace(sampling, terms=terms, traces=())
     terms = [_pooled_term(*pair) for pair in zip(sampling.terms, clusters.terms, strict=True)]
     return replace(clusters, terms=terms, traces=())
 

@@ -14,10 +14,9 @@ import numpy as np
 import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, printable
-from steelyard.contracts.excerpt import Excerpt, Unsampleable
-from steelyard.contracts.source import Source
-from steelyard.design.expression import Expression
-from steelyard.design.rows import columns_of
+from steelyard.contracts.excerpt import Excerpt, Extent, Stretch, Unsampleable
+from steelyard.contracts.source import Schema, Source
+from steelyard.contracts.workspace import Workspace
 from steelyard.engine.driver import driving
 from steelyard.engine.progress import on_terminal
 from steelyard.engine.resources import Resources
@@ -26,7 +25,7 @@ from steelyard.procedures.stopping import sampling
 from steelyard.procedures.stopping.goals import Goals
 from steelyard.procedures.stopping.pacing import ALL, Pace, Watchdog
 from steelyard.procedures.stopping.reading import INTERRUPTED, Reading, percent, spoken
-from steelyard.procedures.stopping.screening import Screen
+from steelyard.procedures.stopping.screening import Screen, Watch
 
 _LEAST_ROWS = 1000
 _FOOTER_TIME = _SCREENING_TIME = 0.2
@@ -38,12 +37,9 @@ _FIRST_SUSPECTS = 10
 _WORTH_SENDING_SECONDS = 1.0
 _GRACE_SECONDS = 0.05
 
-_UNSCREENED = (
-    "The intervals speak only for the parts that were read: a burst or a rare extreme elsewhere would be missed."
-)
-_HEADS = (
-    "Time allowed only the first rows of some row groups, so the intervals speak only for the parts that were read."
-)
+_ONLY = "speak only for the parts that were read"
+_UNSCREENED = f"The intervals {_ONLY}: a burst, a rare extreme, or a group or level elsewhere would be missed."
+_HEADS = f"Time allowed only the first rows of some row groups, which are no fair sample. The figures {_ONLY}."
 
 
 class Result(Protocol):
@@ -63,7 +59,7 @@ class Work(Generic[R]):
     attempt: Callable[[Source, Resources], R]
     """On all of a source, or on a `Sampled` one."""
     columns: Sequence[str]
-    watched: Sequence[Expression]
+    watch: Callable[[Schema], Watch]
     first_rows: int
     saving: float
     """As `Pace` has it."""
@@ -139,7 +135,7 @@ class _Rounds(Generic[R]):
             return self._read_all()
         if extent.rows < _LEAST_ROWS:
             return self._read_all()
-        screen = Screen(self._source, extent, self._work.watched)
+        screen = Screen(self._source, extent, self._work.watch(self._schema(extent)))
         if not timed:
             self._read_hidden(screen)
             if not screen.complete:
@@ -168,18 +164,25 @@ class _Rounds(Generic[R]):
         watchdog = Watchdog(goals) if isinstance(self.outcome, tuple) else None
         result = self._work.attempt(self._source, replace(self._resources, watch=watchdog))
         seconds = time.monotonic() - started
-        missed = goals.margin and (goals.margin.excesses(result.table()) > 1).any()
+        missed = goals.margin and not (goals.margin.excesses(result.table()) <= 1).all()
         notes = (f"Even all the rows do not give every line a margin of {goals.margin}.",) * bool(missed)
         self.outcome = result, Reading(1.0, seconds, 0.0, seconds, notes=notes)
 
+    def _schema(self, extent: Extent) -> Schema:
+        """From the first row. Data that cannot be screened has no need of one."""
+        if extent.shuffled or not extent.in_rows:
+            return {}
+        first = sampling.Sampled(self._source, Excerpt(extent, [Stretch(0, 1, 1.0, 0)], heads=True))
+        return first.open(self._work.columns, Workspace()).schema
+
     def _read_hidden(self, screen: Screen) -> None:
         """If there is time, and it is not as good as the whole job."""
-        columns, work = columns_of(screen.hidden), self._work
+        columns, work = screen.unread, self._work
         seconds = _SCREENING_SECONDS * screen.extent.rows * len(columns) / pl.thread_pool_size()
         whole_job = work.only_reads and set(columns) >= set(work.columns)
         if columns and seconds < _SCREENING_TIME * self._goals.left and not whole_job:
             with driving(self._resources) as driver:
-                screen.read_hidden(driver)
+                screen.read(driver)
 
     def _draw(self, screen: Screen, share: float) -> tuple[Excerpt, bool, float]:
         """Also whether it takes in every suspect; and the seconds that fair stretches would take to reach."""
@@ -208,7 +211,11 @@ class _Rounds(Generic[R]):
             result = self._work.attempt(sampled, resources)
         except SteelyardError as error:
             # More rows may mend it. If not, the run on all of them gives the error in its own words.
-            self.outcome = _in_time(error, read)
+            if isinstance(self.outcome, tuple):
+                found, reading = self.outcome
+                self.outcome = found, replace(reading, notes=(*reading.notes, f"A larger sample failed: {error}"))
+            else:
+                self.outcome = _in_time(error, read)
             return math.nan, 0.0
         finally:
             pace.record(share, sampled, time.monotonic() - started)
@@ -219,8 +226,9 @@ class _Rounds(Generic[R]):
         self.outcome = result, Reading(read, pace.seconds, pace.rate, pace.seconds_for_all, cause, notes)
         if on_terminal() and not excess <= 1:
             line = int(np.argmax(np.nan_to_num(excesses))) if goals.margin else None
+            glimpse = result._glimpse(line) + " (first rows only)" * heads
             print(
-                printable(f"{spoken(goals.spent):>8} {percent(read):>9} read   {result._glimpse(line)}"),
+                printable(f"{spoken(goals.spent):>8} {percent(read):>9} read   {glimpse}"),
                 file=sys.stderr,
             )
         return excess, reaching * (heads and reaching < goals.left / 2)

@@ -11,22 +11,28 @@ from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
+import polars as pl
 
 from steelyard.contracts.excerpt import STRATUM, UNIT, WEIGHT, Excerpt, Extent, Stretch
+from steelyard.contracts.plan import Plan
 from steelyard.contracts.source import NO_INTENT, Glanced, Intent, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.expression import Expression
+from steelyard.design.population import Population, survey_population
 from steelyard.design.rows import Roles
+from steelyard.design.structure import Structure
 from steelyard.kernels.hashing import stream, uniforms
 from steelyard.procedures.options import Options
 from steelyard.procedures.stopping.screening import Suspect
 from steelyard.sources.cutting import count, divide
+from steelyard.sources.spool import frame_table
 
 _LEAST_STRETCHES, _MOST_STRETCHES = 32, 1024
 _LEAST_GRAIN = 2000
 # Suspects are sampled this much more densely than the rest, and their rows are dealt into this many units.
 _DENSER, _SUSPECT_UNITS = 4, 64
 _FEW_REPLICATES = 60
+_LEAST_HEADS = 20
 
 
 class Sampled(Glanced):
@@ -62,10 +68,11 @@ class Sampled(Glanced):
             sampling["strata"] = Expression("suspects", ast.Name(STRATUM))
         return [sampling, *[weighted] * ("cluster" in given)]
 
-    @staticmethod
-    def options(given: Options, resampled: bool) -> Options:
-        if given.inference == "none":
-            return given
+    def options(self, given: Options, resampled: bool) -> Options:
+        """The first rows of a few row groups say nothing of the error."""
+        extent = self.excerpt.extent
+        if given.inference == "none" or (self.excerpt.heads and extent.rows < _LEAST_HEADS * extent.grain):
+            return Options("none", given.confidence, given.seed)
         return Options(
             "auto",
             given.confidence,
@@ -74,10 +81,32 @@ class Sampled(Glanced):
             diagnostic=given.diagnostic,
         )
 
+    def units(self) -> Table:
+        """One row for each unit that was drawn, whether or not any of its rows turn out to count."""
+        pairs = {
+            (one.unit + at, one.stratum) for one in self.excerpt.stretches for at in range(min(one.units, count(one)))
+        }
+        return frame_table(pl.DataFrame(sorted(pairs), [UNIT, STRATUM], orient="row"))
+
     def method(self, given: Roles) -> str:
         own = f", and by {given['cluster'].text}" if "cluster" in given else ""
         units = len({stretch.unit for stretch in self.excerpt.stretches if not stretch.stratum})
         return f"clustered by the {units:,} stretches that were read{own}"
+
+
+def with_every_unit(population: Population, units: Table) -> Plan[Population]:
+    """A stretch in which no row meets the condition is a zero, on which the error of a total rests."""
+    roles = {"cluster": UNIT} | ({"strata": STRATUM} if "strata" in population.structure.roles else {})
+    drawn = yield from survey_population(
+        units, Structure((), {r: Expression(n, ast.Name(n)) for r, n in roles.items()})
+    )
+    return replace(
+        drawn,
+        structure=population.structure,
+        groups=population.groups,
+        labels=population.labels,
+        group_rows=population.group_rows,
+    )
 
 
 def share_of(excerpt: Excerpt) -> float:
@@ -96,7 +125,9 @@ def decoded_share(excerpt: Excerpt) -> float:
 def stretch_count(extent: Extent, share: float, longest: float) -> int:
     """Few enough that reaching them costs no more than using them, unless they would then be too long."""
     rows = share * extent.rows
-    cheap = np.clip(rows // max(extent.grain, _LEAST_GRAIN), _LEAST_STRETCHES, _MOST_STRETCHES)
+    # Where every row group is reached anyway, further stretches cost nothing.
+    grain = extent.grain if extent.rows > _LEAST_STRETCHES * extent.grain / 2 else 0
+    cheap = np.clip(rows // max(grain, _LEAST_GRAIN), _LEAST_STRETCHES, _MOST_STRETCHES)
     return int(max(cheap, min(rows // longest, 100 * _MOST_STRETCHES)))
 
 
@@ -122,6 +153,8 @@ def draw(extent: Extent, share: float, units: int, suspects: Sequence[Suspect], 
         size = suspect.stop - suspect.start
         step = 1 if suspect.whole else max(min(int(1 / (_DENSER * share)), size // _SUSPECT_UNITS), 1)
         stratum, first = 1 + suspect.whole, suspect.start + int(chance * step)
-        unit = units + _SUSPECT_UNITS * stratum
-        stretches.append(Stretch(first, suspect.stop, step, unit, int(stratum), _SUSPECT_UNITS, step))
+        # Single rows would otherwise all fall into one unit.
+        dealt = min(size, _SUSPECT_UNITS)
+        unit = units + _SUSPECT_UNITS * stratum + len(stretches) % (_SUSPECT_UNITS - dealt + 1)
+        stretches.append(Stretch(first, suspect.stop, step, unit, int(stratum), dealt, step))
     return Excerpt(extent, sorted(stretches, key=lambda stretch: stretch.start))

@@ -1,6 +1,5 @@
-"""Finding the blocks of rows that a sample must not miss: those whose values lie beyond Tukey's fences."""
+"""Finding the rows that a sample must not miss: blocks beyond Tukey's fences, and one row of every group or level."""
 
-import ast
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -8,21 +7,32 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from steelyard.contracts.arrays import Flags, Floats, Indices
+from steelyard.contracts.arrays import Flags, Floats, Indices, Keys
 from steelyard.contracts.excerpt import Bounds, Extent
 from steelyard.contracts.plan import View, summarise
 from steelyard.contracts.source import POSITION, Source
 from steelyard.design.expression import Expression
 from steelyard.design.program import Program
 from steelyard.design.rows import columns_of
+from steelyard.design.structure import Marker, Structure
 from steelyard.engine.driver import Driver
 from steelyard.kernels.keys import keys_of
+from steelyard.summaries.distinct import Census
 
 _LEAST_GROUPS = 20
-# With more of the rows than this under suspicion, a sample saves too little.
-_MOST_SUSPECT = 0.3
+# With more of the rows than this under suspicion, or more labels, a sample saves too little.
+_MOST_SUSPECT, _MOST_LABELS = 0.3, 20_000
 _BLOCK_ROWS, _LEAST_BLOCKS, _MOST_BLOCKS = 10_000, 100, 2000
-_CONDITIONS = (ast.Compare, ast.BoolOp, ast.IfExp)
+
+
+@dataclass(frozen=True)
+class Watch:
+    values: Sequence[Expression]
+    """What must have no bursts in the rows that go unread."""
+    labels: Sequence[tuple[Expression, ...]] = ()
+    """Each makes groups or levels, none of which may be missed."""
+    totals: bool = False
+    """Whether the number of rows that meet a condition may matter by itself."""
 
 
 @dataclass(frozen=True, order=True)
@@ -34,23 +44,46 @@ class Suspect:
 
 
 class Screen:
-    """It begins with what footers tell."""
+    """It begins with what footers tell, which is of bare columns only."""
 
-    def __init__(self, source: Source, extent: Extent, watched: Sequence[Expression]) -> None:
+    def __init__(self, source: Source, extent: Extent, watch: Watch) -> None:
         self._source, self.extent = source, extent
         self._found: list[Suspect] = []
-        self.hidden: list[Expression] = []
-        """Those of which footers tell too little, and that can be read."""
-        self._possible = extent.shuffled or (extent.in_rows and bool(watched))
-        for expression in watched if extent.in_rows and not extent.shuffled else ():
-            found = [bounds for name in expression.columns if (bounds := source.bounds(name)) and _telling(bounds)]
-            condition = any(isinstance(node, _CONDITIONS) for node in ast.walk(expression.tree))
-            self.hidden += [expression] * (condition or len(found) < len(expression.columns))
-            self._add([suspect for bounds in found for suspect in _suspects(bounds)])
+        self._possible = extent.shuffled or (extent.in_rows and bool(watch.values))
+        self._values: list[Expression] = []
+        self._labels = watch.labels if self._possible and not extent.shuffled else ()
+        for expression in watch.values if self._possible and not extent.shuffled else ():
+            bounds = source.bounds(name) if (name := expression.bare_column) else None
+            if bounds and _telling(bounds) and not (bounds.filtered and watch.totals):
+                self._add(_suspects(bounds, _beyond(bounds.present) > 0))
+            elif expression.learned_calls:
+                self._values += [Expression.parse(name, [name]) for name in expression.columns]
+            else:
+                self._values.append(expression)
 
-    def read_hidden(self, driver: Driver) -> None:
-        self._add(_by_reading(self._source, self.hidden, driver))
-        self.hidden = []
+    @property
+    def unread(self) -> tuple[str, ...]:
+        """The columns that have to be read whole, and can be."""
+        return columns_of([*self._values, *(one for own in self._labels for one in own)]) if self._possible else ()
+
+    def read(self, driver: Driver) -> None:
+        table = self._source.open(self.unread, driver.workspace)
+        values = [expression.compile(table.schema) for expression in self._values]
+        exprs = [value.expr if value.kind == "text" else value.as_number() for value in values]
+        program = Program(exprs, [expression.text for expression in self._values])
+        markers = [Marker(Structure(own, {}), table.schema) for own in self._labels]
+
+        def prepare(frame: pl.DataFrame) -> _Block:
+            labels = [(one.group, one.unit) for marker in markers if (one := marker(frame)).group is not None]
+            return frame.get_column(POSITION).to_numpy(), list(map(_numbers, program(frame))), labels  # type: ignore[return-value]
+
+        rows = sum(table.part_rows)
+        edges = np.linspace(0, rows, np.clip(rows // _BLOCK_ROWS, _LEAST_BLOCKS, _MOST_BLOCKS) + 1).astype(np.int64)
+        view = View(table, (*self.unread, POSITION), prepare, light=True)
+        found = driver.run(summarise(view, lambda: _Blocks(edges, len(values), len(markers)), "Looking for bursts"))
+        self._possible &= not any(census.overflowed for census in found.labels)
+        self._add(found.suspects() if self._possible else [])
+        self._values, self._labels = [], ()
 
     def _add(self, suspects: list[Suspect]) -> None:
         self._found = _apart(self._found + suspects)
@@ -64,7 +97,14 @@ class Screen:
 
     @property
     def complete(self) -> bool:
-        return self._possible and not self.hidden
+        return self._possible and not self.unread
+
+
+def _numbers(series: pl.Series) -> Floats:
+    """Any numbers will do for text, so long as they differ as it does."""
+    if series.dtype == pl.Float64:
+        return series.to_numpy()
+    return np.where(series.is_null().to_numpy(), np.nan, keys_of(series) / 2.0**64)
 
 
 def _telling(bounds: Bounds) -> bool:
@@ -85,22 +125,27 @@ def _beyond(values: Floats) -> Floats:
     return np.nan_to_num(np.maximum(values - high, low - values) - 1.5 * (high - low))
 
 
-def _suspects(bounds: Bounds, also: Flags | bool = False) -> list[Suspect]:
+def _suspects(bounds: Bounds, also: Flags) -> list[Suspect]:
     beyond, ranges = np.maximum(_beyond(bounds.least), _beyond(bounds.greatest)), bounds.greatest - bounds.least
     usual = np.median(ranges[np.isfinite(ranges)]) if np.isfinite(ranges).any() else 0.0
     edges = bounds.edges.tolist()
     return [Suspect(edges[at], edges[at + 1], bool(beyond[at] > usual)) for at in np.flatnonzero((beyond > 0) | also)]
 
 
+_Block = tuple[Indices, list[Floats], list[tuple[Keys, Keys]]]
+"""Positions; values; and for each kind of label, its keys with their positions."""
+
+
 class _Blocks:
-    """The count, sum, least and greatest of some columns in each block of rows."""
+    """The count, sum, least and greatest of some values in each block of rows; and a position of every label."""
 
-    def __init__(self, edges: Indices, columns: int) -> None:
+    def __init__(self, edges: Indices, values: int, labels: int) -> None:
         self.edges = edges
-        self.counts, self.sums = np.zeros((2, columns, len(edges) - 1))
+        self.counts, self.sums = np.zeros((2, values, len(edges) - 1))
         self.least, self.greatest = np.full((2, *self.sums.shape), np.nan)
+        self.labels = [Census(_MOST_LABELS) for _ in range(labels)]
 
-    def update(self, block: tuple[Indices, list[Floats]]) -> None:
+    def update(self, block: _Block) -> None:
         for column, values in enumerate(block[1]):
             positions = block[0]
             if not (finite := np.isfinite(values)).all():
@@ -111,41 +156,29 @@ class _Blocks:
             self.sums[column, met] += np.add.reduceat(values, starts[met])
             for ends, pick in ((self.least, np.fmin), (self.greatest, np.fmax)):
                 ends[column, met] = pick(ends[column, met], pick.reduceat(values, starts[met]))
+        for census, (keys, places) in zip(self.labels, block[2], strict=True):
+            census.update((keys, [pl.Series(places)], None))
 
     def merge(self, other: Self) -> None:
         self.counts += other.counts
         self.sums += other.sums
         self.least, self.greatest = np.fmin(self.least, other.least), np.fmax(self.greatest, other.greatest)
+        for mine, theirs in zip(self.labels, other.labels, strict=True):
+            mine.merge(theirs)
 
-
-def _by_reading(source: Source, hidden: Sequence[Expression], driver: Driver) -> list[Suspect]:
-    """From one read of just these columns."""
-    columns = columns_of(hidden)
-    table = source.open(columns, driver.workspace)
-    values = [expression.compile(table.schema) for expression in hidden]
-    program = Program([v.expr if v.kind == "text" else v.as_number() for v in values], [e.text for e in hidden])
-
-    def prepare(frame: pl.DataFrame) -> tuple[Indices, list[Floats]]:
-        lines = (s.to_numpy() if s.dtype == pl.Float64 else keys_of(s.fill_null("")) / 2.0**64 for s in program(frame))
-        return frame.get_column(POSITION).to_numpy(), list(lines)
-
-    rows = sum(table.part_rows)
-    edges = np.linspace(0, rows, np.clip(rows // _BLOCK_ROWS, _LEAST_BLOCKS, _MOST_BLOCKS) + 1).astype(np.int64)
-    view = View(table, (*columns, POSITION), prepare, light=True)
-    found = driver.run(summarise(view, lambda: _Blocks(edges, len(hidden)), "Looking for bursts"))
-    suspects = []
-    for counts, sums, least, greatest in zip(found.counts, found.sums, found.least, found.greatest, strict=True):
-        pulls = np.where(counts > 0, sums - counts * sums.sum() / counts.sum(), np.nan)
-        suspects += _suspects(Bounds(edges, least, greatest), _beyond(pulls) > 0)
-    return suspects
+    def suspects(self) -> list[Suspect]:
+        found = [Suspect(at, at + 1, True) for census in self.labels for places in census.labels for at in places]
+        for counts, sums, least, greatest in zip(self.counts, self.sums, self.least, self.greatest, strict=True):
+            pulls, present = sums - counts * sums.sum() / counts.sum(), counts / np.diff(self.edges)
+            unusual = np.maximum(_beyond(np.where(counts > 0, pulls, np.nan)), _beyond(present)) > 0
+            found += _suspects(Bounds(self.edges, least, greatest, present), unusual)
+        return found
 
 
 def _apart(suspects: Sequence[Suspect]) -> list[Suspect]:
-    """In order, with those that overlap made one."""
-    joined: list[Suspect] = []
-    for suspect in sorted(one for one in suspects if one.start < one.stop):
-        if joined and suspect.start < joined[-1].stop:
-            last = joined.pop()
-            suspect = Suspect(last.start, max(last.stop, suspect.stop), last.whole or suspect.whole)
-        joined.append(suspect)
-    return joined
+    """In order. Where two overlap, the one that is read whole prevails."""
+    ends = np.unique([end for one in suspects for end in (one.start, one.stop)]).astype(np.int64)
+    kinds = np.zeros(len(ends), np.int8)
+    for one in sorted(suspects, key=lambda one: one.whole):
+        kinds[slice(*np.searchsorted(ends, [one.start, one.stop]))] = 1 + one.whole
+    return [Suspect(int(ends[at]), int(ends[at + 1]), bool(kinds[at] > 1)) for at in np.flatnonzero(kinds)]
