@@ -101,6 +101,12 @@ def test_rows_in_memory_are_compared_by_value(frame, tmp_path, convert):
     assert call(frame).table().equals(sy.fit(FORMULA, frame, **OPTIONS).table())
 
 
+def test_a_mistake_does_not_block_the_corrected_call(stored, tmp_path):
+    with pytest.raises(sy.SteelyardError, match="binomial outcome"):
+        sy.fit("cost ~ g", stored, checkpoint=tmp_path / "saved", **OPTIONS)
+    assert sy.fit("cost > 1 ~ g", stored, checkpoint=tmp_path / "saved", **OPTIONS).rows_used == 20_000
+
+
 def test_damage_and_bad_places(stored, tmp_path):
     def call(folder=tmp_path / "saved", **more):
         return sy.fit(FORMULA, stored, checkpoint=folder, **OPTIONS, **more)
@@ -184,4 +190,4 @@ def test_a_disk_that_takes_no_more(tmp_path, scratch):
     assert len(messages) == 4 and all("Cannot write" in one and "too large" in one for one in messages), result.stderr
     assert "TMPDIR" in messages[0] and "TMPDIR" in messages[1] and "steelyard-checkpoint" in messages[2]
     left = sorted(path.name for path in tmp_path.rglob("*") if path.is_file())
-    assert left == ["a.csv", "steelyard-checkpoint"]
+    assert left == ["a.csv"]

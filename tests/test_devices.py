@@ -1,6 +1,7 @@
 """The device code, run on array-api-strict; and on a GPU too, where there is one."""
 
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -87,13 +88,14 @@ def test_blocks_stay_on_the_device_where_they_fit(strict_device):
 
 
 def test_without_a_gpu_it_is_an_error(frame, monkeypatch):
-    class Driverless:
-        def asarray(self, array):
-            raise RuntimeError("cudaErrorInsufficientDriver")
+    def no_driver():
+        raise RuntimeError("cudaErrorInsufficientDriver")
 
-        asnumpy = asarray
-
-    for cupy, message in ((None, r"needs an NVIDIA GPU and CuPy.*pip install"), (Driverless(), "no usable GPU")):
+    driverless = SimpleNamespace(cuda=SimpleNamespace(runtime=SimpleNamespace(getDevice=no_driver)))
+    for cupy, message in (
+        (None, r"needs an NVIDIA GPU and CuPy.*pip install"),
+        (driverless, "no usable GPU: cudaError"),
+    ):
         monkeypatch.setitem(sys.modules, "cupy", cupy)
         with pytest.raises(sy.SteelyardError, match=message):
             sy.fit("y ~ x", frame, device="cuda")

@@ -83,6 +83,24 @@ def test_only_summaries_travel(stored):
     assert max(counting.sent) < 20_000 and max(counting.returned) < 5000
 
 
+@pytest.mark.parametrize("inference", ["blb", "bootstrap"])
+def test_workers_load_rows_to_resample_and_then_let_them_go(stored, monkeypatch, inference):
+    monkeypatch.setattr(partition, "_RUN_BYTES", 100_000)
+    monkeypatch.setattr(worker, "_IDLE_SECONDS", 0.5)
+    counting, options = Twice(), {"inference": inference, "replicates": 10, "columns": ["y", "x"], "interval": "t"}
+    found = sy.estimate(weighted_mean, stored, executor=counting, **options)
+    assert_same_table(found, sy.estimate(weighted_mean, stored, **options), 1e-10)
+    # The rows are 6 MB.
+    assert max(counting.sent) < 200_000
+    worker._timers[0].join()
+    assert not worker._parcels
+
+
+def test_a_call_may_run_in_the_pool_that_it_is_given(frame):
+    with ThreadPoolExecutor(1) as pool:
+        assert pool.submit(sy.estimate, "mean(x)", frame, executor=pool).result(60).rows_used == frame.height
+
+
 def test_subsets_are_tasks_and_run_elsewhere(frame, processes):
     def on_a_worker(rows, weights):
         assert multiprocessing.parent_process() or weights.std() < 1e-9 or len(np.unique(weights)) == 2

@@ -83,6 +83,19 @@ def test_folders_globs_and_partitions(put, frame):
     assert sy.scan("s3://data/hive/g=[ab]/*").collect().height == frame["g"].is_in(["a", "b"]).sum()
 
 
+def test_patterns_match_as_they_do_on_disk(put, frame, tmp_path):
+    for key in ("mix/a.csv", "mix/b.txt", "mix/c/d.csv", "mix/c/e.txt", "mix/_f/g.csv"):
+        put(key, frame[:10], pl.DataFrame.write_csv)
+        (tmp_path / key).parent.mkdir(parents=True, exist_ok=True)
+        frame[:10].write_csv(tmp_path / key)
+    for pattern in ("mix", "mix/*", "mix/*.txt", "mix/**", "mix/**/*.csv", "m*/c/*"):
+        there, here = (sy.scan(f"{root}/{pattern}").collect().height for root in ("s3://data", tmp_path))
+        assert there == here, pattern
+    put("mix/no ending", frame)
+    with pytest.raises(sy.SteelyardError, match="Cannot tell the format"):
+        sy.scan("s3://data/mix/*")
+
+
 def test_workers_read_it_themselves_and_a_sample_reads_less(put):
     frame = make_frame(300_000).select("x", "y", "g")
     address = put("large.parquet", frame, row_group_size=10_000)
@@ -112,6 +125,7 @@ def test_credentials_reach_no_file_and_no_message(put, frame, tmp_path):
         put("bad.parquet", frame, pl.DataFrame.write_csv): "Cannot read s3://data/bad.parquet",
         f"s3://{KEY}:{SECRET}@data/kept.parquet": "no keys or options",
         f"s3://data/kept.parquet?token={TOKEN}": "no keys or options",
+        f"s3://data/kept.parquet?key={SECRET}/more/of/it": "no keys or options",
         f"https://{KEY}:{SECRET}@127.0.0.1/a.parquet": "not https://",
     }
     for pattern, message in cases.items():

@@ -4,6 +4,7 @@ A plan asks the same questions whenever it gets the same answers. So a killed ca
 from the start, with the saved summaries as answers.
 """
 
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -21,7 +22,7 @@ from steelyard.engine.versions import versions
 
 _KIND = "checkpoint"
 _PREFIX = "steelyard-checkpoint"
-_LEAST_SECONDS = 1.0
+_LEAST_SECONDS, _WORTH_KEEPING_SECONDS = 1.0, 30.0
 # Saving within a pass may take this share of the time.
 _SHARE = 0.05
 
@@ -35,11 +36,12 @@ class Checkpoint:
         self._folder, self._call = Path(check_local(folder)).expanduser().absolute(), call
         if self._folder.exists() and not self._folder.is_dir():
             raise SteelyardError(f"checkpoint= takes a folder, but {folder} is a file. Choose another name.")
-        self._passes, self._made = 0, False
+        self._passes, self._made, self._begun = 0, False, -math.inf
 
     def open(self, table: Table) -> None:
         """Refuse another call's checkpoint, or else begin one."""
         call, path = {"software": versions(), **self._call, "data": table.fingerprint()}, self._folder / _PREFIX
+        self._call = call
         if path.exists():
             record = read_archive(path, _KIND)
             if changed := [topic for topic in call if record.get("call", {}).get(topic) != call[topic]]:
@@ -50,7 +52,7 @@ class Checkpoint:
                 )
             self._made = bool(record.get("made"))
             return
-        self._made = not self._folder.exists()
+        self._made, self._begun = not self._folder.exists(), time.monotonic()
         try:
             # It holds sums and a sample of the rows, which are no one else's business.
             self._folder.mkdir(0o700, parents=True, exist_ok=True)
@@ -66,7 +68,7 @@ class Checkpoint:
         if self._path.exists():
             record = read_archive(self._path, _KIND)
             try:
-                if record["label"] == request.label:
+                if (record["call"], record["label"]) == (self._call, request.label):
                     return states.restore(record["summary"], request.summary()), int(record["parts"])
             except states.Mismatch:
                 pass
@@ -86,8 +88,15 @@ class Checkpoint:
         except states.Mismatch:
             self._possible = False
             return
-        write_archive({"label": request.label, "parts": parts, "summary": description}, self._path, mode=0o600)
+        write_archive(
+            {"call": self._call, "label": request.label, "parts": parts, "summary": description}, self._path, mode=0o600
+        )
         self._due = start + max(_LEAST_SECONDS, (time.monotonic() - start) / _SHARE)
+
+    def fail(self) -> None:
+        """After a user's mistake. What is quick to redo would only stand in the way of the corrected call."""
+        if time.monotonic() - self._begun < _WORTH_KEEPING_SECONDS:
+            self.remove()
 
     def remove(self) -> None:
         self._forget(0)

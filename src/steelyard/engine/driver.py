@@ -15,6 +15,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.plan import Mergeable, Pass, Peek, Plan, Tasks, View, run_plan
 from steelyard.contracts.source import Table
 from steelyard.contracts.workspace import Workspace
@@ -60,7 +61,12 @@ class Driver:
         if checkpoint:
             checkpoint.open(table)
         self._checkpoint = checkpoint
-        yield
+        try:
+            yield
+        except SteelyardError:
+            if checkpoint:
+                checkpoint.fail()
+            raise
         if checkpoint:
             checkpoint.remove()
 

@@ -1,6 +1,7 @@
 """Where a call runs, and with how much."""
 
 import sys
+import threading
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -35,6 +36,10 @@ class Resources:
         if self.own_threads:
             with taking_work():
                 self.own_threads.submit(int).cancel()
+        # Only after that does a pool surely list the thread that it has just started.
+        if threading.current_thread() in getattr(self.executor, "_threads", ()):
+            # A call that waited for the pool in which it runs could wait for ever.
+            object.__setattr__(self, "executor", None)
 
     @property
     def own_threads(self) -> ThreadPoolExecutor | None:

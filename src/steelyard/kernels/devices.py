@@ -19,13 +19,17 @@ def _cuda() -> Device:
         ) from None
 
     def put(array: np.ndarray) -> Array:
+        # Each thread has a current card of its own.
+        cupy.cuda.runtime.setDevice(card)
         return cupy.asarray(np.ascontiguousarray(array))
 
     def free_bytes() -> int:
+        cupy.cuda.runtime.setDevice(card)
         return cupy.cuda.runtime.memGetInfo()[0] + cupy.get_default_memory_pool().free_bytes()
 
     try:
         # A missing driver, card or library shows only when it is used.
+        card = cupy.cuda.runtime.getDevice()
         ones = put(np.ones((2, 2)))
         cupy.asnumpy(ones @ ones + ones)
     except Exception as error:

@@ -103,7 +103,9 @@ class File:
     @contextmanager
     def reading(self) -> Iterator[None]:
         """Blame a reader's failure on this file, and stop if it has been rewritten."""
-        self._check_unchanged()
+        # A look afterwards would do. One before spares work, unless it costs a request.
+        if not self.is_remote:
+            self._check_unchanged()
         with self.blamed():
             yield
         self._check_unchanged()
@@ -131,7 +133,7 @@ class File:
             else:
                 stamp, inode = local_stamps(os.stat(self.address))
                 same = stamp == self.stamp and (elsewhere or inode == self.inode)
-        except OSError as error:
+        except (OSError, pa.ArrowException) as error:
             if self.is_remote:
                 raise s3.failure(self.label, error) from None
             same = False

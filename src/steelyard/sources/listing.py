@@ -4,7 +4,7 @@ import glob
 import os
 import re
 import stat
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -45,10 +45,11 @@ def _expand(pattern: str) -> list[File]:
 
 
 def _objects(pattern: str) -> list[File]:
-    stamps, root = s3.find(pattern)
-    paths = [root] if root in stamps else _data_among(stamps, root)
+    found = s3.find(pattern)
+    root, stamps = found.root, found.files | {path: at for own in found.folders.values() for path, at in own.items()}
+    paths = _chosen([*found.files, *found.folders], root, found.folders.__contains__, found.folders.__getitem__)
     if not paths:
-        raise SteelyardError(f"There are no data files at {pattern}.")
+        raise SteelyardError(f"There are no data files at {pattern}. {s3.ADVICE}")
     return [
         File(s3.SCHEME + path, s3.SCHEME + path, _format(path), stamps[path], None, _partition(path, root))
         for path in paths
@@ -61,20 +62,25 @@ def _local_files(pattern: str) -> list[File]:
         matches, root = [str(path)], str(path)
     elif wildcard := re.search(r"[*?\[]", str(path)):
         root = os.path.dirname(str(path)[: wildcard.start()])
-        matches = _natural_order(match.rstrip(os.sep) for match in glob.glob(str(path), recursive=True))
-        matches = [match for match in matches if not _hidden(match, root)]
-        if not matches:
+        if not (matches := [match.rstrip(os.sep) for match in glob.glob(str(path), recursive=True)]):
             raise SteelyardError(f"No file matches {pattern}.")
     else:
         folder = path.parent
         near = [other.name for other in folder.iterdir() if format_of(other.name)] if folder.is_dir() else []
         raise SteelyardError(f"There is no file {pattern}. {suggestion(path.name, near) if near else ''}".strip())
-    # `**` matches a folder and also the files in it.
-    found = dict.fromkeys(file for match in matches for file in (_walk(match) if os.path.isdir(match) else [match]))
-    if not found:
+    if not (found := _chosen(matches, root, os.path.isdir, _walk)):
         raise SteelyardError(f"There are no data files in {pattern}.")
     here = str(Path.cwd()) if not path.is_absolute() else ""
     return [_describe(file, root, here) for file in found]
+
+
+def _chosen(
+    matches: Sequence[str], root: str, is_folder: Callable[[str], bool], within: Callable[[str], Collection[str]]
+) -> list[str]:
+    """Files that match, whatever their names; and the data files in folders that do. `**` matches some twice."""
+    shown = (match for match in _natural_order(matches) if not _hidden(match, root))
+    found = (file for one in shown for file in (_data_among(within(one), one) if is_folder(one) else [one]))
+    return list(dict.fromkeys(found))
 
 
 def _below(path: str, root: str) -> list[str]:
@@ -95,7 +101,7 @@ def _walk(folder: str) -> list[str]:
         raise error
 
     walked = os.walk(folder, onerror=fail, followlinks=True)
-    return _data_among([os.path.join(at, name) for at, _, names in walked for name in names], folder)
+    return [os.path.join(at, name) for at, _, names in walked for name in names]
 
 
 def _data_among(paths: Collection[str], folder: str) -> list[str]:

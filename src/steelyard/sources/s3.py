@@ -5,16 +5,18 @@ An address never holds credentials, so they cannot reach a message, a checkpoint
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
 from steelyard.contracts.errors import SteelyardError, first_line
 
+Stamp = tuple[int, int]
 SCHEME = "s3://"
 _SECRET = re.compile("AWS_.*(KEY|TOKEN|SECRET)")
-_ADVICE = "Check the address, and the credentials, region and endpoint in the AWS_ variables or profile."
+ADVICE = "Check the address, and the credentials, region and endpoint in the AWS_ variables or profile."
 
 
 def locate(address: str) -> tuple[Any, str]:
@@ -33,7 +35,7 @@ def _client(bucket: str, settings: object, process: int) -> Any:
 
 def check_address(pattern: str) -> None:
     bucket, _, key = pattern[len(SCHEME) :].partition("/")
-    if not re.fullmatch(r"[\w.-]+", bucket) or re.search(r"\?.*=", key.rpartition("/")[2]):
+    if not re.fullmatch(r"[\w.-]+", bucket) or re.search(r"\?[^/]*=", key):
         raise SteelyardError(
             "An S3 address is s3://bucket/path, with no keys or options in it. Give those in the usual ways, such as "
             "AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL."
@@ -47,38 +49,62 @@ def failure(address: str, error: BaseException) -> SteelyardError:
         if len(value) > 3 and _SECRET.match(name):
             text = text.replace(value, "...")
     text = re.sub(r"\b(AKIA|ASIA)[A-Z0-9]{12,}|<.*|(?<=://)[^/\s]*@", "...", text, flags=re.DOTALL)
-    return SteelyardError(f"Cannot read {address}: {first_line(OSError(text))}. {_ADVICE}")
+    return SteelyardError(f"Cannot read {address}: {first_line(OSError(text))}. {ADVICE}")
 
 
-def stamp_of(info: Any) -> tuple[int, int]:
+def stamp_of(info: Any) -> Stamp:
     # A listing gives finer times than a look at one object does.
     return info.size, info.mtime_ns // 10**9
 
 
-def stamp(address: str) -> tuple[int, int] | None:
+def stamp(address: str) -> Stamp | None:
     system, path = locate(address)
     return stamp_of(info) if (info := system.get_file_info(path)).is_file else None
 
 
-def find(pattern: str) -> tuple[dict[str, tuple[int, int]], str]:
-    """The objects at or under whatever matches, with their stamps; and the folder before the first wildcard."""
+@dataclass(frozen=True)
+class Found:
+    root: str
+    """The folder before the first wildcard."""
+    files: dict[str, Stamp]
+    """Those that the pattern itself matches."""
+    folders: dict[str, dict[str, Stamp]]
+    """Those that it matches, with all that is in each."""
+
+
+def find(pattern: str) -> Found:
     from pyarrow import fs
 
     system, path = locate(pattern.rstrip("/"))
-    if (info := system.get_file_info(path)).is_file:
-        return {path: stamp_of(info)}, path
-    wildcard = None if info.type == fs.FileType.Directory else re.search(r"[*?\[]", path)
+
+    def listing(folder: str, recursive: bool) -> list[Any]:
+        return system.get_file_info(fs.FileSelector(folder, allow_not_found=True, recursive=recursive))
+
+    def matching(folder: str, wanted: list[str]) -> Iterator[Any]:
+        """Level by level, so that a wildcard near the top does not list the whole bucket."""
+        deep = wanted[0] == "**"
+        for info in listing(folder, deep):
+            if deep or len(wanted) == 1:
+                yield from [info] * _matches(info.path[len(folder) + 1 :].split("/"), wanted)
+            elif not info.is_file and fnmatchcase(info.base_name, wanted[0]):
+                yield from matching(info.path, wanted[1:])
+
+    info = fs.FileInfo(path, fs.FileType.Directory) if pattern.endswith("/") else system.get_file_info(path)
+    literal = info.is_file or (info.type == fs.FileType.Directory and not pattern.endswith("/"))
+    wildcard = None if literal else re.search(r"[*?\[]", path)
     root = path[: wildcard.start()].rpartition("/")[0] if wildcard else path
-    listed = system.get_file_info(fs.FileSelector(root, allow_not_found=True, recursive=True))
-    wanted = path.split("/")[root.count("/") + 1 :]
-    files = (one for one in listed if one.is_file and _matches(one.path[len(root) + 1 :].split("/"), wanted))
-    return {one.path: stamp_of(one) for one in files}, root
+    matches = list(matching(root, path[len(root) + 1 :].split("/"))) if wildcard else [info]
+    folders = (one.path for one in matches if one.type == fs.FileType.Directory)
+    return Found(root, _stamps(matches), {folder: _stamps(listing(folder, True)) for folder in folders})
+
+
+def _stamps(infos: Sequence[Any]) -> dict[str, Stamp]:
+    return {info.path: stamp_of(info) for info in infos if info.is_file}
 
 
 def _matches(names: Sequence[str], wanted: Sequence[str]) -> bool:
-    """A pattern that matches a folder matches all that is in it."""
     if not wanted or not names:
-        return not wanted or wanted == ["**"]
+        return not names and not wanted
     if wanted[0] == "**":
-        return _matches(names, wanted[1:]) or _matches(names[1:], wanted)
+        return len(wanted) == 1 or _matches(names, wanted[1:]) or _matches(names[1:], wanted)
     return fnmatchcase(names[0], wanted[0]) and _matches(names[1:], wanted[1:])

@@ -32,7 +32,7 @@ class Store:
         self._files: list[Path] = []
 
     def keep(self, array: np.ndarray) -> np.ndarray | Path:
-        sent_often = self._workspace.shared and array.nbytes >= _RUN_BYTES
+        sent_often = self._workspace.shared and sum(self._reserved) + array.nbytes > _RUN_BYTES
         if not sent_often and self._workspace.reserve(array.nbytes):
             self._reserved.append(array.nbytes)
             return array

@@ -57,10 +57,12 @@ class DaskCluster(Workers):
     def _answer(self, started: Any) -> bytes | None:
         with _explained():
             try:
-                started.exception(POLL_SECONDS)
+                error = started.exception(POLL_SECONDS)
             except TimeoutError:
                 return None
-            return started.result()
+            if not isinstance(error, OSError):
+                return started.result()
+        raise SteelyardError(f"A worker failed: {first_line(error)}.") from error
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from steelyard.engine.remote.relay import relayed
 from steelyard.engine.threads import keep_freed_memory, limit_blas, serial_blas
 from steelyard.sources.forking import is_stranded
 
-_REMEMBERED = 2
+_REMEMBERED, _IDLE_SECONDS = 2, 3.0
 # Only the first task of a forked worker waits this long, and a false alarm merely costs a second process.
 _PATIENCE_SECONDS = 1.0
 
@@ -21,6 +21,7 @@ Job = Callable[..., Any]
 
 _parcels: dict[str, Parcel] = {}
 _lock = threading.Lock()
+_timers: list[threading.Timer] = []
 
 
 def summarise(contents: Contents, part: bytes) -> Any:
@@ -58,5 +59,24 @@ def _run_here(job: Job, parcel: Parcel, *arguments: Any) -> bytes | None:
         while len(_parcels) > _REMEMBERED:
             del _parcels[next(iter(_parcels))]
     keep_freed_memory()
-    with serial_blas(), limit_blas(), np.errstate(all="ignore"):
-        return contents.dump(job(contents, *arguments))
+    try:
+        with serial_blas(), limit_blas(), np.errstate(all="ignore"):
+            return contents.dump(job(contents, *arguments))
+    finally:
+        _forget_when_idle()
+
+
+def _forget_when_idle() -> None:
+    """No task knows that it is the last, and an open parcel may hold rows."""
+
+    def forget() -> None:
+        with _lock:
+            _parcels.clear()
+
+    timer = threading.Timer(_IDLE_SECONDS, forget)
+    timer.daemon = True
+    with _lock:
+        for earlier in _timers:
+            earlier.cancel()
+        _timers[:] = [timer]
+    timer.start()

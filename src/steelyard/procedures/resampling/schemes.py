@@ -5,8 +5,9 @@ Each gives *roots*: replicates less what they scatter about, on the scale of an 
 
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -124,17 +125,26 @@ class Resampler:
     block: float | None = None
     kept: dict[int, Chunk] = field(default_factory=dict)
 
-    def chunk(self, number: int = 0) -> Chunk:
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker loads the rows for itself."""
+        return {one.name: getattr(self, one.name) for one in fields(self)} | {"kept": {}}
+
+    def chunk(self, number: int) -> Chunk:
         number %= len(self.pool.chunks)
-        if number in self.kept:
-            return self.kept[number]
+        return self.first() if self.pool.whole else self.kept.get(number) or self._load(number)
+
+    def _load(self, number: int) -> Chunk:
         problem = self.build(self.pool.frames(number))
         sample = Sample.of(problem.units, stream(self.key, number))
         return Chunk(problem, sample, sample.sizes * self.pool.scales[number])
 
     def first(self) -> Chunk:
         """The first chunk, which from now on stays in memory."""
-        return self.kept.setdefault(0, self.chunk())
+        return self.kept.get(0) or self.kept.setdefault(0, self._load(0))
+
+    @cached_property
+    def _solved(self) -> Solved:
+        return self.first().solve(self.first().sample)
 
     def subset_size(self, chunk: Chunk) -> int:
         population = chunk.population.sum()
@@ -156,14 +166,11 @@ class Resampler:
                 f"The bootstrap holds every row in memory, and {self.pool.rows:,.0f} rows need a memory_limit of about "
                 f"{format_bytes(4.1 * self.pool.chunk_bytes * self.pool.scales.min())}. Or use inference='blb'."
             )
-        chunk, total = self.first(), self.options.replicates or REPLICATES
-        solved = chunk.solve(chunk.sample)
+        # Loaded now, so that threads do not each load it.
+        self.first()
+        total = self.options.replicates or REPLICATES
         step = int(np.clip(total // 20, 2, _BATCH))
-        task = (
-            partial(self._bootstrap, chunk, solved)
-            if scheme == "bootstrap"
-            else partial(self._picks, chunk, solved, scheme)
-        )
+        task = self._bootstrap if scheme == "bootstrap" else partial(self._picks, scheme)
         work = [partial(task, start, min(start + step, total)) for start in range(0, total, step)]
         return Replicates(scheme, (yield from map_tasks(work, "Resampling")), started)
 
@@ -176,11 +183,13 @@ class Resampler:
         lost = 0.0 if self.block is None else min((2 * self.block - 1) / sample.count, 0.5)
         return (np.concatenate(found) - solved.values) / np.sqrt(1 - lost)
 
-    def _bootstrap(self, chunk: Chunk, solved: Solved, start: int, stop: int) -> Batch:
+    def _bootstrap(self, start: int, stop: int) -> Batch:
+        chunk, solved = self.first(), self._solved
         roots = self.roots(chunk.sample, solved, chunk.population, stream(self.key, "bootstrap"), range(start, stop))
         return Batch(roots, solved.values, chunk.sample.size, chunk.sample.size)
 
-    def _picks(self, chunk: Chunk, solved: Solved, scheme: str, start: int, stop: int) -> Batch:
+    def _picks(self, scheme: str, start: int, stop: int) -> Batch:
+        chunk, solved = self.first(), self._solved
         again, held, population = scheme == "m-out-of-n", chunk.sample.size, chunk.population.sum()
         size = min(self.subset_size(chunk), int(held if again else held / 2))
         unpicked, values = 1.0 if again else 1 - size / held, []
