@@ -153,7 +153,7 @@ def billion():
     data, start = sy.simulate("logistic", rows=10**9, columns=10, factors=[50]), time.perf_counter()
     found = fit(data).table()
     truth = np.array([data.coefficients[term] for term in found["term"]])
-    covered = int(((found["lower"] <= truth) & (truth <= found["upper"])).sum())
+    covered = int(((found["lower"].to_numpy() <= truth) & (truth <= found["upper"].to_numpy())).sum())
     print(json.dumps([time.perf_counter() - start, peak_bytes(), covered, len(truth)]))
 
 

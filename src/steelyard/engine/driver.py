@@ -16,6 +16,7 @@ import polars as pl
 import pyarrow as pa
 
 from steelyard.contracts.errors import SteelyardError
+from steelyard.contracts.futures import in_order
 from steelyard.contracts.plan import Mergeable, Pass, Peek, Plan, Tasks, View, run_plan
 from steelyard.contracts.source import Table
 from steelyard.contracts.workspace import Workspace
@@ -23,7 +24,7 @@ from steelyard.engine.cache import BlockCache
 from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.progress import terminal_progress
 from steelyard.engine.resources import Resources
-from steelyard.engine.threads import Stop, in_order, keep_freed_memory, limit_blas, serial_blas
+from steelyard.engine.threads import Stop, keep_freed_memory, limit_blas, serial_blas
 from steelyard.sources.forking import refuse_if_stranded
 from steelyard.sources.table import even_frames
 

@@ -1,19 +1,16 @@
 """Our own threads, with BLAS held to one thread each."""
 
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import BrokenExecutor, CancelledError, Future, ThreadPoolExecutor, wait
+from collections.abc import Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import cache
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from steelyard.contracts.errors import SteelyardError, first_line
-
-T = TypeVar("T")
 
 
 class Stop:
@@ -90,18 +87,3 @@ def keep_freed_memory() -> None:
     """glibc returns freed memory to the system, and faults it in again for the next block, unless it has
     seen a larger block freed. This shows it one."""
     np.empty(31 << 20, np.uint8)
-
-
-def in_order(pool: ThreadPoolExecutor, tasks: Iterable[Callable[[], T]], ahead: int) -> Iterator[T]:
-    """The tasks' results in order, with at most `ahead` started and not yet consumed."""
-    running: deque[Future[T]] = deque()
-    try:
-        for task in tasks:
-            running.append(pool.submit(task))
-            if len(running) >= ahead:
-                yield running.popleft().result()
-        while running:
-            yield running.popleft().result()
-    finally:
-        # The pool may be the user's, and outlive the call.
-        wait([future for future in running if not future.cancel()])

@@ -3,16 +3,19 @@
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
 import polars as pl
 
-from steelyard.contracts.excerpt import LABELS, Excerpt, Stretch
+from steelyard.contracts.excerpt import LABELS, Excerpt, Extent, Stretch
+from steelyard.contracts.futures import in_order
 from steelyard.contracts.source import Schema
 from steelyard.contracts.workspace import Workspace
-from steelyard.sources.spool import FramePiece
+from steelyard.sources.spool import Spool
 from steelyard.sources.table import Piece, PieceTable
 
 _LABEL_TYPES = dict(zip(LABELS, (pl.Int64(), pl.Float64(), pl.Int64()), strict=True))
@@ -77,43 +80,43 @@ def _labelled(frame: pl.DataFrame, stretches: Sequence[Stretch]) -> pl.DataFrame
     """A copy, so that the rest of the frame can be let go."""
     counts = list(map(count, stretches))
     rows = np.concatenate([np.arange(s.start, s.stop, s.step, dtype=np.uint32) for s in stretches])
-    units = [
-        np.resize(np.arange(s.unit, s.unit + s.units), count(s)) if s.units > 1 else np.full(count(s), s.unit)
-        for s in stretches
-    ]
-    weights, strata = (
-        np.repeat([s.weight for s in stretches], counts),
-        np.repeat([s.stratum for s in stretches], counts),
-    )
-    labels = (np.concatenate(units), weights.astype(float), strata)
-    return frame[pl.Series(rows)].hstack([pl.Series(name, line) for name, line in zip(LABELS, labels, strict=True)])
+    units = np.concatenate([s.unit + np.arange(count(s), dtype=np.uint32) % np.uint32(s.units) for s in stretches])
+    weights, strata = np.repeat([(s.weight, s.stratum) for s in stretches], counts, 0).T
+    labels, places = (units.astype(np.int64), weights.astype(float), strata.astype(np.int64)), pl.Series(rows)
+    # Column by column, since a frame's own gather waits for Polars' threads.
+    return pl.DataFrame([*(series[places] for series in frame), *map(pl.Series, LABELS, labels)])
 
 
-def cut(pieces: Sequence[Piece], stretches: Sequence[Stretch], heads: bool = False) -> list[Piece]:
+def cut(pieces: Sequence[Piece], stretches: Sequence[Stretch]) -> list[Piece]:
     shares = divide((piece.rows for piece in pieces), stretches)
-    return [Cut(pieces[number], packed(own) if heads else own) for number, own in shares.items()]
+    return [Cut(pieces[number], own) for number, own in shares.items()]
 
 
-def excerpt_table(schema: Schema, cuts: Sequence[Piece], workspace: Workspace) -> PieceTable:
-    """Held in memory if it fits, since every read of a cut also decodes the rows before it."""
-    schema = {**schema, **_LABEL_TYPES}
-    if workspace.shared or not workspace.reserve(_VALUE_BYTES * len(schema) * sum(piece.rows for piece in cuts)):
+def excerpt_table(schema: Schema, cuts: Sequence[Piece], extent: Extent, workspace: Workspace) -> PieceTable:
+    """Read once and kept, if it is small or if every read would mostly decode the rows before its stretches."""
+    schema, rows = {**schema, **_LABEL_TYPES}, sum(piece.rows for piece in cuts)
+    small = _VALUE_BYTES * len(schema) * rows <= workspace.memory_limit / 4
+    if workspace.shared or not (small or 2 * rows < extent.grain * len(cuts)):
         return PieceTable(schema, cuts)
 
     def load(piece: Piece) -> list[pl.DataFrame]:
         return list(piece.read(list(schema), False))
 
-    pieces: list[Piece] = []
-    pool = ThreadPoolExecutor(pl.thread_pool_size(), "steelyard")
-    try:
-        for done, (piece, frames) in enumerate(zip(cuts, pool.map(load, cuts), strict=True), 1):
-            pieces += [FramePiece(frame, piece.label) for frame in frames]
-            workspace.progress("Reading a sample", done / len(cuts))
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return PieceTable(schema, pieces)
+    spool, threads = Spool(workspace), pl.thread_pool_size()
+    with ThreadPoolExecutor(threads, "steelyard") as pool:
+        loaded = in_order(pool, (partial(load, piece) for piece in cuts), 2 * threads)
+        with closing(loaded):
+            for done, (piece, frames) in enumerate(zip(cuts, loaded, strict=True), 1):
+                for frame in frames:
+                    spool.add(frame, piece.label)
+                workspace.progress("Reading a sample", done / len(cuts))
+    return PieceTable(schema, spool.pieces)
 
 
 def as_wanted(table: PieceTable, excerpt: Excerpt | None, workspace: Workspace) -> PieceTable:
     """All of a table whose rows are quick to reach, or the excerpt."""
-    return table if excerpt is None else excerpt_table(table.schema, cut(table.pieces, excerpt.stretches), workspace)
+    return (
+        table
+        if excerpt is None
+        else excerpt_table(table.schema, cut(table.pieces, excerpt.stretches), excerpt.extent, workspace)
+    )

@@ -146,7 +146,7 @@ class FileSet(Source):
                 schemas.append((reader.file.label, {**schema, **{one.name: one.dtype for one in constants}}))
             pieces += [_WithConstants(piece, constants) for piece in own] if constants else own
         if excerpt:
-            return cutting.excerpt_table(unify(schemas, columns), pieces, workspace)
+            return cutting.excerpt_table(unify(schemas, columns), pieces, excerpt.extent, workspace)
         return PieceTable(unify(schemas, columns), pieces, identity=self._identity)
 
     def _identity(self) -> str:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -42,7 +42,13 @@ class ParquetReader:
     def cut(self, columns: Sequence[str], stretches: Sequence[Stretch], heads: bool) -> tuple[Schema, list[Piece]]:
         # Decoding stops with the batch in which the last wanted row lies.
         schema, groups = self._open(columns, -1, max(map(cutting.count, stretches)) if heads else None)
-        return schema, cutting.cut(groups, stretches, heads)
+        cuts: list[Piece] = []
+        for number, own in cutting.divide((group.rows for group in groups), stretches).items():
+            own, group = cutting.packed(own) if heads else own, groups[number]
+            assert isinstance(group, _RowGroups)
+            later = [cutting.within(stretch, own[0].start, group.rows) for stretch in own]
+            cuts.append(cutting.Cut(replace(group, skipped=own[0].start), later))
+        return schema, cuts
 
     def bounds(self, name: str) -> list[tuple[int, float, float, float]] | None:
         """Of each row group: its rows, its least and greatest number or else NaN, and how many are missing."""
@@ -157,6 +163,8 @@ class _RowGroups:
     columns: tuple[str, ...]
     coded: list[str]
     batch_rows: int | None = None
+    skipped: int = 0
+    """Rows that must be decoded, but are not given."""
 
     def __getstate__(self) -> dict[str, Any]:
         """A footer may be far larger than all else in a task, so a worker reads it for itself."""
@@ -174,8 +182,9 @@ class _RowGroups:
         with _opened(self.file, len(names), metadata=footer, read_dictionary=self.coded) as opened:
             rows = 0
             for batch in self._batches(opened, names, int(size), threads):
-                rows += batch.num_rows
-                yield frame_from_arrow(batch)
+                unwanted, rows = self.skipped - rows, rows + batch.num_rows
+                if rows > self.skipped:
+                    yield frame_from_arrow(batch.slice(unwanted) if unwanted > 0 else batch)
             if rows != self.rows:
                 raise OSError(f"its footer promises {self.rows:,} rows where {rows:,} were found")
 

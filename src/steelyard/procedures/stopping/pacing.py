@@ -14,7 +14,7 @@ _GROWTH, _MOST_GROWTH, _LEAST_GROWTH = 8.0, 32.0, 1.3
 _LARGEST_STEP, _LARGEST_LAST, _LARGEST = 1 / 16, 1 / 4, 1 / 2
 # An interval's width is itself an estimate, so aim below the margin.
 _SPARE_ROWS = 1.3
-_USED_TIME = 0.8
+_USED_TIME = 0.7
 _STEP_TIME = 0.15
 
 
