@@ -116,7 +116,8 @@ def main():
             footing = (
                 f"{repetitions:,} seeded repetitions each, so a figure near 95 has a standard error of {error:.1f}."
             )
-            publish("docs/error-bars.md", name, f"{table(['scenario', *header], rows)}\n\n{footing}")
+            page = "docs/stopping.md" if name == "stopping" else "docs/error-bars.md"
+            publish(page, name, f"{table(['scenario', *header], rows)}\n\n{footing}")
     if missed:
         sys.exit(f"Below the floor, or too wide: {'; '.join(missed)}")
 
