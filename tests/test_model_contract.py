@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import polars as pl
 import pytest
 from hypothesis import given, settings
@@ -24,7 +25,12 @@ EXAMPLES = {
         sy.GLM("event ~ scale(x) + g + C(k)", family="binomial", link="probit"),
         sy.GLM("count ~ x + h", family="negative_binomial", exposure="z"),
         sy.GLM("cost ~ x + g:h", family="gamma"),
-    ]
+    ],
+    "Lasso": [
+        sy.Lasso("y ~ x * g + z", penalty=0.02),
+        sy.Lasso("event ~ bs(z, df=4) + x + g", family="binomial", mix=0.5, steps=10, folds=4, split="group:site"),
+        sy.Lasso("count ~ x + h", family="poisson", exposure="z", steps=8, rule="bic", unpenalised="x"),
+    ],
 }
 PUBLIC = [name for name in sy.__all__ if hasattr(getattr(sy, name), "capabilities")]
 MODELS = [model for name in PUBLIC for model in EXAMPLES.get(name, [])]
@@ -33,6 +39,7 @@ CASES = [
     for model in MODELS
     for inference in model.capabilities.inference
     for clustering in [{}] + [{"cluster": "site"}] * (model.capabilities.clusters and inference in ("auto", "robust"))
+    if not (clustering and getattr(model, "split", "random") != "random")
 ]
 every_case = pytest.mark.parametrize(("model", "options"), CASES)
 
@@ -85,7 +92,7 @@ def test_counts_equal_repeated_rows(model, options):
 def test_save_load_and_pickle(frame, tmp_path, model, options):
     fit = sy.fit(model, frame, **options)
     fit.save(tmp_path / "fit.sy")
-    interval = None if options["inference"] == "none" else "prediction"
+    interval = None if options["inference"] == "none" or not model.capabilities.intervals else "prediction"
     expected = fit.predict(frame, interval=interval)
     for copy in (sy.load(tmp_path / "fit.sy"), pickle.loads(pickle.dumps(fit))):  # noqa: S301
         assert copy.table().equals(fit.table()) and repr(copy) == repr(fit) and copy.notes == fit.notes
@@ -134,8 +141,16 @@ def test_a_killed_fit_resumes(stored, small_parts, tmp_path, model, options):
     assert len(again) < len(reads) and not (tmp_path / "saved").exists()
 
 
+@pytest.mark.parametrize("model", [model for model in MODELS if getattr(model, "rule", "min") == "min"])
+def test_a_time_limit_with_no_time(model):
+    frame = make_frame(100_000)
+    early, exact = sy.fit(model, frame, time_limit=1e-3), sy.fit(model, frame)
+    predictions = [fit.predict(frame[:200])["prediction"] for fit in (early, exact)]
+    assert early.share_read < 0.5 and np.corrcoef(predictions)[0, 1] > 0.97
+
+
 @pytest.mark.parametrize("clustering", [{}, {"cluster": "site"}])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [model for model in MODELS if model.capabilities.intervals])
 def test_stopping_early(model, clustering, tmp_path, monkeypatch):
     monkeypatch.setattr(sys.modules[sy.fit.__module__], "_FIRST_ROWS", 500)
     frame = make_frame(40_000)
@@ -164,7 +179,8 @@ def test_threads_and_memory_change_no_bit(model, monkeypatch):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_result_holds_no_rows(model):
-    small, large = (len(pickle.dumps(sy.fit(model, make_frame(rows), inference="robust"))) for rows in (500, 50_000))
+    inference = "robust" if model.capabilities.intervals else "none"
+    small, large = (len(pickle.dumps(sy.fit(model, make_frame(rows), inference=inference))) for rows in (500, 50_000))
     assert large < small + 200
 
 

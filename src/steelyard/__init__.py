@@ -8,19 +8,35 @@ from steelyard.contracts.version import __version__ as __version__
 if TYPE_CHECKING:
     from steelyard.contracts.errors import SteelyardError
     from steelyard.models.glm.model import GLM
+    from steelyard.models.penalised.lasso import Lasso
     from steelyard.results.estimates import Estimates
     from steelyard.results.fit import Fit
+    from steelyard.results.penalised import PenalisedFit
     from steelyard.results.saving import load
     from steelyard.verbs.estimate import estimate
     from steelyard.verbs.fit import fit
     from steelyard.verbs.scan import scan
     from steelyard.verbs.simulate import simulate
 
-__all__ = ["GLM", "Estimates", "Fit", "SteelyardError", "estimate", "fit", "load", "scan", "simulate"]
+__all__ = [
+    "GLM",
+    "Estimates",
+    "Fit",
+    "Lasso",
+    "PenalisedFit",
+    "SteelyardError",
+    "estimate",
+    "fit",
+    "load",
+    "scan",
+    "simulate",
+]
 
 # Imported on first use, so that `steelyard --help` loads none of the numerical stack.
 _HOMES = {
     "GLM": "models.glm.model",
+    "Lasso": "models.penalised.lasso",
+    "PenalisedFit": "results.penalised",
     "Estimates": "results.estimates",
     "estimate": "verbs.estimate",
     "Fit": "results.fit",

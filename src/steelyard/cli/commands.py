@@ -16,6 +16,18 @@ from steelyard.cli import STARTED
 from steelyard.contracts.errors import SteelyardError, printable, quoted
 
 _EXIT_SECONDS = 0.1
+_LASSO_OPTIONS = (
+    "penalty",
+    "mix",
+    "rule",
+    "folds",
+    "split",
+    "nested",
+    "steps",
+    "unpenalised",
+    "standardize",
+    "frequencies",
+)
 _data = click.argument("data", nargs=-1, required=True)
 _where = click.option(
     "--where",
@@ -113,6 +125,7 @@ def _imports_done() -> None:
 @app.command(cls=_Command)
 @click.argument("formula")
 @_data
+@click.option("--model", default="glm", help="Or lasso, which takes the options from --penalty on.")
 @click.option("--family", default="gaussian", help="Or binomial, poisson, gamma, tweedie or negative_binomial.")
 @click.option("--link", help="If not the family's usual one: probit, cloglog, log or inverse.")
 @click.option("--offset", metavar="EXPR", help="Added to the linear predictor.")
@@ -131,42 +144,32 @@ def _imports_done() -> None:
 @click.option("--save", metavar="FILE", help="Save the model, for predict.")
 @_resources
 @_json
-def fit(
-    formula: str, data: list[str], test: list[str], exp: bool, save: str | None, as_json: bool, **options: Any
-) -> None:
+@click.option("--penalty", type=float, multiple=True, help="One to use, or several to choose among. Default: a path.")
+@click.option("--mix", type=float, help="From 0 for ridge to 1, the default, for the lasso.")
+@click.option("--rule", help="How to choose: min, the default, 1se, aic, bic or cp.")
+@click.option("--folds", type=int, metavar="N", help="Default: 10.")
+@click.option("--split", help="random, group:COLUMN or time:COLUMN.")
+@click.option("--nested", is_flag=True, default=None, help="Also find the error of the whole procedure.")
+@click.option("--steps", type=int, metavar="N", help="Penalties on the path. Default: 100.")
+@click.option("--unpenalised", multiple=True, metavar="TERM", help="Leave this term unshrunk. May be repeated.")
+@click.option("--standardize/--no-standardize", default=None, help="Scale each penalty by its column's spread.")
+@click.option("--frequencies/--no-frequencies", default=None, help="See how often terms are kept on halves.")
+@click.option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")
+@click.option("--plot-kind", default="path", help="Or error.")
+def fit(formula: str, data: list[str], **options: Any) -> None:
     """Fit a regression.
 
     FORMULA is such as 'y ~ log(x) + C(group)'. DATA is files, folders or quoted globs.
     """
-    from steelyard.cli.printing import print_json
-    from steelyard.contracts.output import check_destination
+    from steelyard.cli import fitting
     from steelyard.verbs.fit import fit
 
     _imports_done()
-    source = sy.scan(data)
-    if save is not None:
-        check_destination(save, source.paths)
-    result = fit(formula, source, **_on_the_clock(options))
-    tests = [result.test(hypothesis) for hypothesis in test]
-    if save is not None:
-        result.save(save)
-    if as_json:
-        print_json(
-            {
-                "rows_used": result.rows_used,
-                "notes": result.notes,
-                "table": result.table(exp).to_dicts(),
-                "rows_dropped": result.rows_dropped,
-                "share_read": result.share_read,
-                "inference": result.inference,
-                "confidence": options["confidence"],
-                "references": result.references,
-                "statistics": result.statistics,
-                "tests": [one.table().row(0, named=True) for one in tests],
-            }
-        )
-    else:
-        print(result.summary(exp), *tests, sep="\n\n")
+    delivery = fitting.Delivery(*map(options.pop, ("as_json", "exp", "test", "save", "plot", "plot_kind")))
+    model, source = fitting.take_model(formula, options, _LASSO_OPTIONS), sy.scan(data)
+    delivery.check(model, source.paths)
+    result = fit(model, source, **_on_the_clock(options))
+    delivery(result, options["confidence"])
     _end(result.interrupted)
 
 

@@ -18,7 +18,7 @@ def user_basis(
 
     `dependence(columns)` gives, for each, a mix of it and the active columns that is zero in every row.
     """
-    undo = _undo_shifts(design)
+    undo = undo_shifts(design)
     basis = undo @ sparse.diags_array(active.astype(float))
     # Undoing a shift may load a column that has no coefficient, such as a reference level.
     # Move that load on to the active columns that determine it.
@@ -32,7 +32,7 @@ def user_basis(
     return sparse.csr_array(sparse.diags_array(active.astype(float)) @ basis)
 
 
-def _undo_shifts(design: Design) -> sparse.csr_array:
+def undo_shifts(design: Design) -> sparse.csr_array:
     columns = design.columns
     width, dense = columns.layout.width, columns.layout.dense
     targets, sources, amounts = [np.arange(width)], [np.arange(width)], [np.ones(width)]

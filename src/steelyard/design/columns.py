@@ -4,6 +4,7 @@ Storage is *wide*: a factor gets a column for every level, reference included. W
 coefficient is decided later, once it is known which levels have usable rows.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -43,6 +44,19 @@ class Coefficients:
     references: dict[str, str]
     empty: list[str]
     """Interaction cells that have no rows, and so no coefficient."""
+
+
+def find_term(text: str, terms: Sequence[str]) -> str | None:
+    """Whatever its spacing and order; and `area` also finds `C(area)` or `bs(area, df=4)`, if alone."""
+
+    def parts(term: str) -> list[str]:
+        return sorted("".join(term.split()).replace("`", "").split(":"))
+
+    def bare(term: str) -> list[str]:
+        return sorted(re.sub(r"^(?:C|bs|poly)\(([^,()]*)[,)].*", r"\1", part) for part in parts(term))
+
+    found = [term for term in terms if parts(term) == parts(text)] or [t for t in terms if bare(t) == parts(text)]
+    return text if text in terms else found[0] if len(found) == 1 else None
 
 
 def _codings(terms: Sequence[Term], is_factor: Sequence[bool]) -> list[list[dict[int, bool]]]:

@@ -44,7 +44,7 @@ class Expression:
     text: str
     tree: ast.expr
     scalings: tuple[tuple[float, float], ...] = ()
-    """The centre and divisor of each `center` or `scale` in it, innermost first, once learned."""
+    """The centre and divisor of each `center`, `scale` or `impute` in it, innermost first, once learned."""
 
     @classmethod
     def parse(cls, text: str, columns: Collection[str], where: str = "the data") -> "Expression":
@@ -162,6 +162,8 @@ class _Compiler:
         if node not in self.scalings:
             raise SteelyardError(f"{name}() can be used only in the terms or outcome of a formula.")
         centre, divisor = self.scalings[node]
+        if name == "impute":
+            return Value(values[0].as_number().fill_nan(None).fill_null(centre), "number")
         return Value((values[0].as_number() - centre) / divisor, "number")
 
 

@@ -73,9 +73,7 @@ def _collect(terms: Iterable[Term]) -> _Terms:
 
 def _check_count(terms: int) -> None:
     if terms > MOST_COEFFICIENTS:
-        raise SteelyardError(
-            f"The formula has more than {MOST_COEFFICIENTS:,} terms. Use fewer, or a penalised model such as the lasso."
-        )
+        raise SteelyardError(f"The formula has more than {MOST_COEFFICIENTS:,} terms. Use fewer.")
 
 
 def _interact(left: _Terms, right: _Terms) -> _Terms:

@@ -106,7 +106,7 @@ FUNCTIONS: dict[str, Function] = {
     "contains": _textual(lambda s, part: s.str.contains(part, literal=True), "boolean", 2),
 }
 
-LEARNED = ("center", "scale")
+LEARNED = ("center", "scale", "impute")
 """Functions whose constants come from the training rows."""
 
 REPEATING = ("minimum", "maximum", "where")

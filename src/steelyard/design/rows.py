@@ -28,7 +28,7 @@ from steelyard.kernels.matrix import Matrix
 WEIGHT_ROLES = ("frequency_weights", "precision_weights", "sampling_weights")
 
 Roles = Mapping[str, Expression]
-"""Expressions by the option that named them: offset, exposure, cluster and the weights."""
+"""Expressions by the option that named them: offset, exposure, cluster, time and the weights."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +110,7 @@ class Encoder:
         exprs = [variable.compile(schema) for variable in (self.outcome, *self.design.columns.variables)]
         for role, expression in self.roles.items():
             value = expression.compile(schema)
+            value = value.as_time() if role == "time" and value.kind == "text" else value
             exprs.append(as_labels(value) if role == "cluster" else value.as_number())
         return Program(exprs, [expression.text for expression in self._inputs])
 
@@ -124,7 +125,7 @@ class Encoder:
         weights = [self._checked(role, numbers.get(role)) for role in WEIGHT_ROLES]
 
         usable = encoded.usable
-        for values in (y, offset, *weights):
+        for values in (y, offset, numbers.get("time"), *weights):
             if values is not None:
                 usable &= np.isfinite(values)
         for values in weights:

@@ -38,7 +38,7 @@ T = TypeVar("T")
 # A part with more than this share of the rows would leave threads idle, so its frames are shared out.
 _LARGE_SHARE = 1 / 8
 # A Parquet reader holds a page of every column, so wide tables get one reader, not one a thread.
-_WIDE = 200
+_WIDE = 256
 _PEEK_ROWS = 6000
 _THREAD_BYTES = 60 * 10**6
 

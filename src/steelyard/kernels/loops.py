@@ -32,6 +32,14 @@ def load(addresses: Indices, shifts: Floats, start: int, scales: Floats, tile: n
 
 
 @kernel
+def load_rows(addresses: Indices, shifts: Floats, count: int, rows: Indices, out: Floats) -> None:
+    for j in range(len(addresses)):
+        x, line, shift = carray(floats_at(addresses[j]), count), out[j], shifts[j]
+        for i in range(len(rows)):
+            line[i] = shifted(x[np.uint64(rows[i])], shift)
+
+
+@kernel
 def add_times(addresses: Indices, shifts: Floats, vector: Floats, out: Floats) -> None:
     """The dense columns' share of X @ vector."""
     for start in range(0, len(out), 4 * _TILE):

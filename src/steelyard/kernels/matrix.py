@@ -1,8 +1,10 @@
 """A block of a design matrix, with factors kept as codes instead of dummies."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import iadd
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,9 +78,16 @@ class Dense:
     def __reduce__(self) -> tuple[type, tuple[Floats]]:
         return Dense, (self.array(),)
 
+    def part(self, lines: Indices | slice, start: int, stop: int) -> "Dense":
+        """Some of the columns and a run of the rows, where they are."""
+        some = copy.copy(self)
+        some._shifts = self.located[1][lines]
+        some.rows, some.located = stop - start, (self.located[0][lines] + 8 * start, some._shifts)
+        return some
+
     def reach(self) -> Floats:
         """The largest size of each shifted column."""
-        sizes = np.zeros(len(self._lines))
+        sizes = np.zeros(len(self.located[0]))
         loops.raise_to_sizes(*self.located, self.rows, sizes)
         return sizes
 
@@ -86,14 +95,16 @@ class Dense:
         """The shifted values, one column of X to a line. Not to be altered."""
         if isinstance(self._lines, np.ndarray) and self._shifts is None:
             return self._lines if rows is None else self._lines.take(rows, 1)
-        stacked = np.empty((len(self._lines), self.rows if rows is None else len(rows)))
-        for line, shift, out in zip(self._lines, self.located[1], stacked, strict=True):
-            np.subtract(line if rows is None else line.take(rows), shift, out=out)
+        stacked = np.empty((len(self.located[0]), self.rows if rows is None else len(rows)))
+        if rows is None:
+            loops.load(*self.located, 0, np.ones(self.rows), stacked)
+        else:
+            loops.load_rows(*self.located, self.rows, np.ascontiguousarray(rows, np.int64), stacked)
         return stacked
 
     def halved(self) -> NDArray[np.float32]:
         """As `array`, in 32 bits."""
-        stacked = np.empty((len(self._lines), self.rows), np.float32)
+        stacked = np.empty((len(self.located[0]), self.rows), np.float32)
         loops.load(*self.located, 0, np.ones(self.rows), stacked)
         return stacked
 
@@ -114,6 +125,17 @@ class Matrix:
 
     def take(self, rows: Indices) -> "Matrix":
         return Matrix(self.layout, Dense(self.dense.array(rows)), self.codes.take(rows, 1), self.values.take(rows, 1))
+
+    def between(self, start: int, stop: int) -> "Matrix":
+        codes, values = (np.ascontiguousarray(lines[:, start:stop]) for lines in (self.codes, self.values))
+        return Matrix(self.layout, self.dense.part(slice(None), start, stop), codes, values)
+
+    def select(self, dense: Indices) -> "Matrix":
+        """With only these dense columns, which are in order, and every slot."""
+        if not (dropped := self.layout.dense - len(dense)):
+            return self
+        layout = Layout(len(dense), self.layout.slots)
+        return Matrix(layout, self.dense.part(dense, 0, len(self)), self.codes - np.uint32(dropped), self.values)
 
     def squared(self) -> "Matrix":
         return Matrix(self.layout, Dense(self.dense.array() ** 2), self.codes, self.values**2)
@@ -163,7 +185,8 @@ class Matrix:
         if width <= _NARROW or len(self.codes):
             loops.add_gram(*self.dense.located, self.codes, self.values, weights, (square, lower, diagonal))
         if width > _NARROW:
-            square = sum((panel @ panel.T for panel in self._panels(np.sqrt(weights))), np.zeros((width, width)))
+            products = (panel @ panel.T for panel in self._panels(np.sqrt(weights)))
+            square = reduce(iadd, products) if len(self) else np.zeros((width, width))
         lower[:width, :width] += square[:width, :width]
         diagonal[:width] += square.diagonal()[:width]
 

@@ -34,6 +34,7 @@ class Capabilities:
     weights: tuple[str, ...]
     clusters: bool
     devices: tuple[str, ...] = ("cpu",)
+    intervals: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -181,17 +182,44 @@ class Refit(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
-class Solution:
-    """A fitted model before its error bars. It can still ask for passes."""
+class Path:
+    """A model at each of some penalties, of which one was chosen."""
 
+    measures: Mapping[str, Floats]
+    coefficients: sparse.csr_array
+    """One line a penalty, and one column for each of the user's coefficients."""
+    scales: Floats
+    """The standard deviation of each of those columns."""
+    chosen: int
+    criterion: str
+    """The measure that chose it."""
+    how: str
+    frequencies: Floats | None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Fitted:
     title: str
     predictor: Predictor
     coefficients: Coefficients
     estimates: Floats
     """In the working basis."""
-    curvature: Curvature
+    basis: sparse.csr_array
+    """From there to the user's."""
     withheld: Mapping[int, str]
     """Why a stored column's coefficient has no estimate."""
+    statistics: dict[str, float | None]
+    rows_used: int
+    dropped: dict[str, int]
+    notes: list[str] = field(default_factory=list)
+    path: Path | None = None
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Solution(Fitted):
+    """A fitted model that can be given error bars. It can still ask for passes."""
+
+    curvature: Curvature
     rows: float
     """Those that inform the fit, counting each as often as its frequency weight says."""
     rank: int
@@ -199,14 +227,10 @@ class Solution:
     """None where the family fixes it at one."""
     cautious_dispersion: float
     """For intervals that must not rely on the family being right."""
-    statistics: dict[str, float | None]
-    rows_used: int
-    dropped: dict[str, int]
     gathered: Any
     revisit: Revisit
     refit: Refit | None
     """None if some coefficient is infinite."""
-    notes: list[str] = field(default_factory=list)
 
 
 class Recipe(Protocol):
@@ -230,7 +254,7 @@ class Recipe(Protocol):
     def factors(self, schema: Schema) -> Sequence[Expression]:
         """Those whose every level it must then see."""
 
-    def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]: ...
+    def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]: ...
 
 
 @runtime_checkable

@@ -11,7 +11,7 @@ from scipy.linalg import lapack, solve_triangular
 
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, quoted, suggestion
-from steelyard.design.columns import Coefficients
+from steelyard.design.columns import Coefficients, find_term
 from steelyard.design.syntax import parse_python
 from steelyard.procedures.uncertainty import Uncertainty
 
@@ -31,7 +31,7 @@ def parse_hypothesis(texts: Sequence[str], coefficients: Coefficients, width: in
     columns = dict(zip(coefficients.names, coefficients.columns.tolist(), strict=True))
     forms: list[_Form] = []
     for text in texts:
-        term = _find_term(text, list(dict.fromkeys(coefficients.terms)))
+        term = find_term(text, list(dict.fromkeys(coefficients.terms)))
         members = [column for own, column in zip(coefficients.terms, columns.values(), strict=True) if own == term]
         forms += [{column: 1.0} for column in members] or _equations(text, columns, coefficients.terms)
     matrix = sparse.lil_array((len(forms), width))
@@ -42,26 +42,13 @@ def parse_hypothesis(texts: Sequence[str], coefficients: Coefficients, width: in
     return Hypothesis(matrix.tocsr(), -np.array([form.get(None, 0.0) for form in forms]))
 
 
-def _find_term(text: str, terms: Sequence[str]) -> str | None:
-    """Whatever its spacing and order; and `area` also finds `C(area)` or `bs(area, df=4)`, if alone."""
-
-    def parts(term: str) -> list[str]:
-        return sorted("".join(term.split()).replace("`", "").split(":"))
-
-    def bare(term: str) -> list[str]:
-        return sorted(re.sub(r"^(?:C|bs|poly)\(([^,()]*)[,)].*", r"\1", part) for part in parts(term))
-
-    found = [term for term in terms if parts(term) == parts(text)] or [t for t in terms if bare(t) == parts(text)]
-    return text if text in terms else found[0] if len(found) == 1 else None
-
-
 def _equations(text: str, columns: dict[str, int], terms: Sequence[str]) -> list[_Form]:
     """Names may hold any character, so they are swapped for plain ones before parsing."""
     present = sorted((name for name in columns if name in text), key=len, reverse=True)
     pattern = "|".join(rf"`?(?<![\w.]){re.escape(name)}(?![\w\[(])`?" for name in present) or "(?!)"
     plain = re.sub(pattern, lambda found: f"_c{columns.get(found[0], columns.get(found[0].strip('`')))}_", text)
     if unknown := re.search(r"(?<![\w.])(?!_c\d+_)[^\W\d][\w.]*(\([^)]*\))?(\[[^\]]*\])?", plain):
-        if _find_term(unknown[0], list(dict.fromkeys(terms))):
+        if find_term(unknown[0], list(dict.fromkeys(terms))):
             raise SteelyardError(f"{quoted(unknown[0])} is a whole term. Test it alone, or name its coefficients.")
         near = suggestion(unknown[0], dict.fromkeys([*terms, *columns]))
         reference = " A reference level has no coefficient: it is zero." * ("[" in unknown[0])

@@ -19,6 +19,7 @@ MOST_LINES = 60
 _FORMATS = ("png", "svg", "pdf")
 _INK, _ACCENT = "#1f4e79", "#c0504d"
 _LONGEST_LABEL = 45
+_NAMED_PATHS, _MOST_PATHS = 10, 500
 
 
 class Figure(BaseFigure):
@@ -109,4 +110,42 @@ def convergence(title: str, seconds: Floats, panels: Mapping[str, Floats]) -> Fi
         panel.plot(seconds, errors, "o-", color=_INK, markersize=3)
         panel.set(xlabel="seconds", ylabel="standard error", xlim=(0, None))
         panel.legend(fontsize=8)
+    return figure
+
+
+def _along_penalties(title: str, penalties: Floats, chosen: int, label: str) -> tuple[Figure, Any]:
+    figure, (panel,) = _panels(title, [""], 4.0)
+    panel.axvline(penalties[chosen], color=_ACCENT, linestyle="--", linewidth=1)
+    panel.set(xscale="log", xlabel="penalty; the dashed line marks the chosen one", ylabel=label)
+    panel.invert_xaxis()
+    return figure, panel
+
+
+def paths(title: str, penalties: Floats, lines: Any, names: Sequence[str], chosen: int) -> Figure:
+    """`lines` is sparse, with one line a name. The largest at the chosen penalty are named."""
+    figure, panel = _along_penalties(title, penalties, chosen, "coefficient times its column's standard deviation")
+    sizes, reach = abs(lines[:, [chosen]]).toarray()[:, 0], abs(lines).max(axis=1).toarray()
+    order = np.lexsort((-reach, -sizes))[: min(np.count_nonzero(reach), _MOST_PATHS)]
+    for rank, line in reversed(list(enumerate(order))):
+        named = {"label": " " + _plain(names[line], 25), "color": f"C{rank}"}
+        panel.plot(
+            penalties,
+            lines[[line]].toarray()[0],
+            **named if rank < _NAMED_PATHS else {"color": "0.8", "linewidth": 0.8},
+        )
+    if len(order):
+        figure.legend(loc="outside right center", fontsize=8, frameon=False, reverse=True)
+    return figure
+
+
+def error_curve(
+    title: str, label: str, penalties: Floats, scores: Floats, errors: Floats | None, chosen: int
+) -> Figure:
+    figure, panel = _along_penalties(title, penalties, chosen, label)
+    panel.plot(penalties, scores, ".-", color=_INK, markersize=4)
+    if errors is not None:
+        panel.fill_between(
+            penalties, scores - errors, scores + errors, color=_INK, alpha=0.15, linewidth=0, label="one standard error"
+        )
+        panel.legend(fontsize=8, frameon=False)
     return figure

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ from steelyard.contracts.archive import damaged, read_archive, write_archive
 from steelyard.design.columns import Coefficients
 from steelyard.design.records import array
 from steelyard.kernels.matrix import Layout
+from steelyard.models.contract import Path as PenaltyPath
 from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.procedures.stopping.reading import Reading
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
+from steelyard.results.penalised import PenalisedFit
 from steelyard.solvers.inverse import Inverse, Sandwich, Square
 
 _PREDICTORS = {kind.kind: kind for kind in (GLMPredictor,)}
@@ -33,6 +36,8 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         "inestimable": fit._inestimable,
         "uncertainty": spread and _uncertainty_to_record(spread),
     }
+    if isinstance(fit, PenalisedFit):
+        record["path"] = vars(fit._path) | {"coefficients": _square_to_record(fit._path.coefficients)}
     write_archive(record, path, fit._inputs)
 
 
@@ -56,7 +61,8 @@ def _from_record(record: dict[str, Any]) -> Fit:
     coefficients = Coefficients(**record["coefficients"])
     array(coefficients.columns, (len(coefficients.terms),), np.int64)
     reading = record["account"].get("reading")
-    return Fit(
+    result = partial(PenalisedFit, _path=_path(record["path"], len(coefficients.names))) if "path" in record else Fit
+    return result(
         Account(**record["account"] | {"reading": reading and Reading(**reading)}),
         predictor,
         coefficients,
@@ -64,6 +70,19 @@ def _from_record(record: dict[str, Any]) -> Fit:
         sparse.csr_array(_square(record["basis"], width)),
         _by_column(record["inestimable"]),
         None if record["uncertainty"] is None else _uncertainty(record["uncertainty"], layout),
+    )
+
+
+def _path(record: dict[str, Any], terms: int) -> PenaltyPath:
+    steps = len(record["measures"]["penalty"])
+    return PenaltyPath(
+        {name: array(line, (steps,)) for name, line in record["measures"].items()},
+        sparse.csr_array(_square(record["coefficients"], terms, steps)),
+        array(record["scales"], (terms,)),
+        range(steps)[record["chosen"]],
+        str(record["criterion"]),
+        str(record["how"]),
+        None if record["frequencies"] is None else array(record["frequencies"], (terms,)),
     )
 
 
@@ -78,10 +97,10 @@ def _square_to_record(square: Square | None) -> object:
     return {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
 
 
-def _square(record: Any, width: int) -> Square:
+def _square(record: Any, width: int, height: int | None = None) -> Square:
     if not isinstance(record, dict):
         return array(record, (width, width))
-    square = sparse.csr_array((record["data"], record["indices"], record["indptr"]), (width, width), float)
+    square = sparse.csr_array((record["data"], record["indices"], record["indptr"]), (height or width, width), float)
     square.check_format(full_check=True)
     return square
 

@@ -115,7 +115,7 @@ class PieceTable:
         start = self._starts[part]
         for frame in _even_out(frames, (long_frame_rows if long else frame_rows)(len(stored))):
             stop = start + frame.height
-            if POSITION in columns:
+            if POSITION in (*columns, *self.condition_columns):
                 frame = frame.hstack([pl.Series(POSITION, np.arange(start, stop))])
             start = stop
             for condition in self.conditions:

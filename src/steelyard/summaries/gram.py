@@ -5,7 +5,7 @@ from typing import Self
 import numpy as np
 from scipy import sparse
 
-from steelyard.contracts.arrays import Floats
+from steelyard.contracts.arrays import Floats, Indices
 from steelyard.kernels.matrix import Layout, Matrix
 
 _SMALL = 250_000
@@ -53,6 +53,14 @@ class Gram:
         square = np.tril(self.lower[:size], -1)
         square += square.T
         np.fill_diagonal(square, self.diagonal[:size])
+        return square
+
+    def among(self, columns: Indices) -> Floats:
+        """The square of these columns, which are in order."""
+        square, leading = np.zeros((len(columns), len(columns))), columns[columns < self.layout.corner]
+        square[:, : len(leading)] = np.tril(self.lower[columns][:, leading], -1)
+        square += square.T
+        np.fill_diagonal(square, self.diagonal[columns])
         return square
 
     def whole(self) -> Floats | sparse.csr_array:

@@ -16,7 +16,7 @@ from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.driver import driving
 from steelyard.engine.resources import Resources
 from steelyard.kernels.devices import open_device
-from steelyard.models.contract import RESAMPLING, Model, Recipe, Solution
+from steelyard.models.contract import INFERENCES, RESAMPLING, Fitted, Model, Recipe, Solution
 from steelyard.models.glm.model import GLM
 from steelyard.procedures.choosing import choose_inference
 from steelyard.procedures.inference import Inference
@@ -28,6 +28,7 @@ from steelyard.procedures.stopping.sampling import Sampled
 from steelyard.procedures.stopping.screening import Watch
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
+from steelyard.results.penalised import PenalisedFit
 from steelyard.verbs.scan import scan
 
 _FIRST_ROWS = 20_000
@@ -62,7 +63,7 @@ def fit(
     """Fit a model to data of any size.
 
     Args:
-        model: A formula, or a model such as `sy.GLM`. A formula also takes `sy.GLM`'s options here:
+        model: A formula, or a model such as `sy.GLM` or `sy.Lasso`. A formula also takes `sy.GLM`'s options here:
             `family`, `link`, `offset`, `exposure`, `power` and `theta`.
         data: Anything that `sy.scan` takes or returns.
         where: Use only the rows that meet this condition.
@@ -93,6 +94,8 @@ def fit(
         zip(("cluster", *WEIGHT_ROLES), (cluster, frequency_weights, precision_weights, sampling_weights), strict=True)
     )
     _check_capabilities(model, inference, [role for role, text in given.items() if text is not None])
+    if margin is not None and not model.capabilities.intervals:
+        raise SteelyardError(f"margin= is the half-width of an interval, and {type(model).__name__} gives none.")
     if inference == "buckets" and replicates is not None:
         raise SteelyardError("A fit's buckets are left out in turn, not resampled, so it takes no replicates=.")
     options = Options.checked(
@@ -125,8 +128,11 @@ def _attempt(
     roles = parse_roles(given, source)
     recipe, role_sets = model.recipe(source, roles), [roles]
     recipes = [recipe]
+    if not model.capabilities.intervals:
+        options = replace(options, inference="none")
     if isinstance(source, Sampled):
-        role_sets, options = source.roles(roles, strata=False), source.options(options, resampled=False)
+        options = source.options(options, resampled=False)
+        role_sets = [source.weighted(roles)] if options.inference == "none" else source.roles(roles, strata=False)
         recipes = [model.recipe(source, own) for own in role_sets]
     columns = list(dict.fromkeys(name for one in recipes for name in one.columns))
     with driving(resources) as driver:
@@ -134,20 +140,21 @@ def _attempt(
         procedures = [choose_inference(options, own, workspace) for own in role_sets]
         table = source.open(columns or source.columns[:1], workspace, recipe.intent)
         with driver.resuming(checkpoint, table):
-            (solution, uncertainty), *others = [
-                driver.run(_plan(one, table, procedure, workspace))
+            (fitted, uncertainty), *others = [
+                driver.run(_plan(one, table, procedure, workspace, options.seed))
                 for one, procedure in zip(recipes, procedures, strict=True)
             ]
     if uncertainty and isinstance(source, Sampled):
         uncertainty = reduce(pooled_uncertainty, [other for _, other in others if other], uncertainty)
         uncertainty = replace(uncertainty, method=f"errors {source.method(roles)}")
-    return Fit(
-        _account(solution, recipe.roles, sum(table.part_rows), options.confidence),
-        solution.predictor,
-        solution.coefficients,
-        solution.estimates,
-        solution.curvature.basis,
-        solution.withheld,
+    result = Fit if fitted.path is None else partial(PenalisedFit, _path=fitted.path)
+    return result(
+        _account(fitted, recipe.roles, sum(table.part_rows), options.confidence),
+        fitted.predictor,
+        fitted.coefficients,
+        fitted.estimates,
+        fitted.basis,
+        fitted.withheld,
         uncertainty,
         tuple(source.paths),
     )
@@ -173,16 +180,20 @@ def _as_model(model: object, options: dict[str, Any]) -> Model:
 
 def _check_capabilities(model: Model, inference: str, roles: list[str]) -> None:
     able = model.capabilities
-    require_choice("inference", inference, able.inference)
+    require_choice("inference", inference, INFERENCES)
+    if inference not in able.inference:
+        raise SteelyardError(f"{type(model).__name__} takes inference={listed(map(repr, able.inference))} only.")
     for role in roles:
         if not (able.clusters if role == "cluster" else role in able.weights):
             raise SteelyardError(f"{type(model).__name__} does not take {role}=.")
 
 
 def _plan(
-    recipe: Recipe, table: Table, procedure: Inference, workspace: Workspace
-) -> Plan[tuple[Solution, Uncertainty | None]]:
-    solution = yield from recipe.plan(table, procedure, workspace)
+    recipe: Recipe, table: Table, procedure: Inference, workspace: Workspace, seed: int
+) -> Plan[tuple[Fitted, Uncertainty | None]]:
+    solution = yield from recipe.plan(table, procedure, workspace, seed)
+    if not isinstance(solution, Solution):
+        return solution, None
     uncertainty = yield from procedure.finish(solution)
     if uncertainty and solution.rows == solution.rank and (solution.dispersion is not None or solution.gathered):
         reason = "there are as many coefficients as rows, so its error is unknown"
@@ -190,7 +201,7 @@ def _plan(
     return solution, uncertainty
 
 
-def _account(solution: Solution, roles: Roles, rows_read: int, confidence: float) -> Account:
+def _account(solution: Fitted, roles: Roles, rows_read: int, confidence: float) -> Account:
     statistics = solution.statistics.items()
     return Account(
         title=solution.title,

@@ -6,6 +6,8 @@ from typing import Self
 import numpy as np
 
 from steelyard.contracts.arrays import Flags, Floats
+from steelyard.contracts.errors import SteelyardError, quoted
+from steelyard.design.dropping import no_usable_rows
 from steelyard.design.rows import Rows
 from steelyard.design.weights import total, weighted
 from steelyard.kernels.matrix import Layout
@@ -48,6 +50,14 @@ class Census:
         self.reach = np.maximum(self.reach, other.reach)
         self._sums += other._sums
 
+    def check(self, outcome: str, rows_read: int) -> None:
+        if not self.stored_rows:
+            raise no_usable_rows(self.dropped, rows_read)
+        if self.cells[0, 1:].max() == self.stored_rows:
+            raise SteelyardError(
+                f"The outcome {quoted(outcome)} is the same in every usable row, so there is nothing to fit."
+            )
+
     @property
     def stored_rows(self) -> int:
         return int(self.cells[0].sum())
@@ -55,10 +65,6 @@ class Census:
     @property
     def has_edge_rows(self) -> bool:
         return bool(self.cells[0, 1:].any())
-
-    @property
-    def all_at_one_edge(self) -> bool:
-        return bool(self.cells[0, 1:].max() == self.stored_rows)
 
     @property
     def rows(self) -> float:

@@ -1,29 +1,25 @@
 """`sy.GLM`: its options, and the plan that fits it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
-import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice
 from steelyard.contracts.plan import Plan, Summary, summarise_as
-from steelyard.contracts.source import Intent, Schema, Source, Table
+from steelyard.contracts.source import Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.basis import touched_by
-from steelyard.design.expression import Expression
-from steelyard.design.formula import Formula, parse_formula
-from steelyard.design.inputs import Inputs
+from steelyard.design.formula import parse_formula
 from steelyard.design.rows import WEIGHT_ROLES, Roles, columns_of, parse_roles
-from steelyard.design.values import unit_note
 from steelyard.models.contract import INFERENCES, Capabilities, Curvature, Gatherer, Scores, Solution
 from steelyard.models.glm.evaluation import State, scores_of
-from steelyard.models.glm.families import FAMILIES, Binomial, Family, NegativeBinomial, Tweedie
+from steelyard.models.glm.families import FAMILIES, Family, NegativeBinomial, Tweedie
 from steelyard.models.glm.null import null_intercept
-from steelyard.models.glm.predictor import PREDICTION_ROLES, GLMPredictor
 from steelyard.models.glm.preparation import prepare
+from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.glm.refit import Refit
 from steelyard.models.glm.search import Search
 from steelyard.models.glm.statistics import dispersions, fit_statistics
@@ -101,46 +97,24 @@ class GLM:
             family = replace(family, theta=float(self.theta))
         return family
 
-    def recipe(self, source: Source, roles: Roles) -> "_Recipe":
+    def parsed(self, source: Source, roles: Roles) -> GLMRecipe:
         own = {"offset": self.offset, "exposure": self.exposure}
         roles = {**parse_roles(own, source), **roles}
         formula = parse_formula(self.formula, source.columns, source.label, columns_of(roles.values()))
-        family = self._family()
+        return GLMRecipe(self.formula, formula, self._family(), roles)
+
+    def recipe(self, source: Source, roles: Roles) -> "_Recipe":
+        parsed = self.parsed(source, roles)
         return _Recipe(
-            self.formula, formula, family, isinstance(family, NegativeBinomial) and self.theta is None, roles
+            **vars(parsed), estimates_theta=isinstance(parsed.family, NegativeBinomial) and self.theta is None
         )
 
 
 @dataclass(frozen=True)
-class _Recipe:
-    text: str
-    formula: Formula
-    family: Family
+class _Recipe(GLMRecipe):
     estimates_theta: bool
-    roles: Roles
 
-    @property
-    def columns(self) -> Sequence[str]:
-        terms = (variable.expression for variable in self.formula.variables)
-        return columns_of([self.formula.outcome, *terms, *self.roles.values()])
-
-    @property
-    def intent(self) -> Intent:
-        labelled = [v.expression for v in self.formula.variables if v.categorical]
-        labelled += [self.roles["cluster"]] if "cluster" in self.roles else []
-        # A column that is also used as a number must be one.
-        numeric = {v.expression.bare_column for v in self.formula.variables if not v.categorical}
-        return Intent(labels=frozenset(name for e in labelled if (name := e.bare_column) and name not in numeric))
-
-    @property
-    def watched(self) -> Sequence[Expression]:
-        return [self.formula.outcome]
-
-    def factors(self, schema: Schema) -> Sequence[Expression]:
-        plain = (v for v in self.formula.variables if not v.curve and not v.expression.learned_calls)
-        return [v.expression for v in plain if v.categorical or v.expression.compile(schema).kind == "text"]
-
-    def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace) -> Plan[Solution]:
+    def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Solution]:
         prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)
         columns = prepared.encoder.design.columns
         coefficients = np.zeros(columns.layout.width)
@@ -162,9 +136,6 @@ class _Recipe:
                 encoder.view, lambda rows: scores_of(rows, at.terms(rows)[1], at.family), summary, label
             )
 
-        roles = {role: self.roles[role] for role in PREDICTION_ROLES if role in self.roles}
-        used = columns_of([*(variable.expression for variable in self.formula.variables), *roles.values()])
-        inputs = Inputs.of(encoder.table.schema, used)
         separated = np.flatnonzero(touched_by(search.basis, final.factors.null_space())).tolist()
         withheld = dict.fromkeys(
             separated, "separation: some outcomes are predicted perfectly, so there is no finite estimate"
@@ -172,10 +143,11 @@ class _Recipe:
         dropped = search.coefficients.columns[~search.active[search.coefficients.columns]].tolist()
         withheld |= dict.fromkeys(dropped, "dropped: earlier terms determine it, exactly or very nearly")
         return Solution(
-            title=f"{state.family.title}: {' '.join(self.text.split())}",
-            predictor=GLMPredictor(encoder.design, state, census.occupied, roles, cautious, inputs),
+            title=f"{state.family.title}: {self.shown}",
+            predictor=self.predictor(encoder, state, census.occupied, cautious),
             coefficients=search.coefficients,
             estimates=state.coefficients,
+            basis=search.basis,
             curvature=Curvature(final.factors, search.basis),
             withheld=withheld,
             rows=census.rows - final.evaluation.set_aside[0],
@@ -193,23 +165,7 @@ class _Recipe:
         )
 
     def _notes(self, search: Search, family: Family) -> list[str]:
-        notes = []
-        outcome, schema = search.encoder.outcome, search.encoder.table.schema
-        if outcome.levels and isinstance(family, Binomial):
-            other, event = outcome.levels.values
-            notes.append(f"The event is {outcome.name} = {quoted(event)}, against {quoted(other)}.")
-        for variable in search.encoder.design.columns.variables:
-            value = variable.expression.compile(schema)
-            declared = variable.categorical or value.dtype == pl.Enum
-            if not variable.levels and (note := unit_note(variable.name, value)):
-                notes.append(note)
-            elif variable.levels and not declared and (example := variable.levels.numeric_example()):
-                notes.append(
-                    f"{variable.name} is a factor, because of values such as {quoted(example)}. "
-                    f"For a number, write number({variable.name})."
-                )
+        notes = self.notes(search.encoder, search.coefficients)
         if self.estimates_theta and isinstance(family, NegativeBinomial) and family.theta > 0.99 * MOST_THETA:
             notes.append("The counts vary no more than Poisson counts do, so theta is at its upper limit.")
-        if empty := search.coefficients.empty:
-            notes.append(f"No rows, and so no coefficient, for {listed(empty)}.")
         return notes

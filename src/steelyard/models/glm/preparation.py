@@ -24,6 +24,7 @@ from steelyard.summaries.sample import Sample
 _SAMPLE_SHARE = 1 / 8
 _LEAST_SAMPLE = 12_000
 _WORTHWHILE = 4
+_REMEDY = "If a term is an id, remove it or pass it as cluster=; otherwise merge rare levels"
 _MOST_SAMPLE = 400_000
 _MOST_SAMPLE_BYTES = 75 * 10**6
 
@@ -45,7 +46,7 @@ def prepare(
     inputs = columns_of([formula.outcome, *(v.expression for v in formula.variables), *roles.values()])
     outcome, sampled, _, *variables = yield from together(
         [
-            _outcome(survey, table, formula, family),
+            learn_outcome(survey, table, formula, family),
             _sample(table, inputs, wanted=not family.is_linear),
             gatherer.survey(table, roles),
             *map(survey.variable, formula.variables),
@@ -68,7 +69,7 @@ def prepare(
     return Prepared(replace(encoder, numbered=gatherer.numbers_rows and "cluster" not in roles), sample, glimpse)
 
 
-def _outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> Plan[Variable]:
+def learn_outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> Plan[Variable]:
     expression = yield from survey.scalings(formula.outcome)
     outcome = Variable(expression.text.strip("`"), expression)
     value = expression.compile(table.schema)
@@ -98,18 +99,25 @@ def _sample(table: Table, columns: tuple[str, ...], wanted: bool) -> Plan[pl.Dat
     return pl.concat(sample.frames)
 
 
-def _check_size(columns: Columns, workspace: Workspace) -> None:
+def _size(columns: Columns) -> str:
     widths = columns.widths
-    width, widest = sum(widths.values()), max(widths, key=lambda name: widths[name])
+    widest = max(widths, key=lambda name: widths[name])
     blame = f", {widths[widest]:,} of them for {quoted(widest)}" if widths[widest] > 1 else ""
-    remedy = "If a term is an id, remove it or pass it as cluster=; otherwise merge rare levels"
-    if width > MOST_COEFFICIENTS:
-        raise SteelyardError(f"The model has {width:,} columns{blame}. The limit is {MOST_COEFFICIENTS:,}. {remedy}.")
+    return f"The model has {sum(widths.values()):,} columns{blame}"
+
+
+def check_width(columns: Columns) -> None:
+    if sum(columns.widths.values()) > MOST_COEFFICIENTS:
+        raise SteelyardError(f"{_size(columns)}. The limit is {MOST_COEFFICIENTS:,}. {_REMEDY}.")
+
+
+def _check_size(columns: Columns, workspace: Workspace) -> None:
+    check_width(columns)
     needed, allowed = columns.bytes_needed, workspace.stated_limit or _physical_memory()
     if needed > allowed:
         raise SteelyardError(
-            f"The model has {width:,} columns{blame}, and needs about {format_bytes(needed)} where "
-            f"{format_bytes(allowed)} may be used. {remedy}, or raise memory_limit."
+            f"{_size(columns)}, and needs about {format_bytes(needed)} where "
+            f"{format_bytes(allowed)} may be used. {_REMEDY}, or raise memory_limit."
         )
     workspace.charge(needed)
 

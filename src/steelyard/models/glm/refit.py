@@ -6,18 +6,17 @@ are small, so the products that find them can use 32-bit numbers, at twice the s
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 import polars as pl
-from scipy import sparse
 
-from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
-from steelyard.contracts.devices import HOST, Array, Device, namespace_of
+from steelyard.contracts.arrays import Flags, Floats, Indices
+from steelyard.contracts.devices import Array, Device, namespace_of
 from steelyard.contracts.source import Table
 from steelyard.design.rows import Encoder, Rows
 from steelyard.design.weights import weighted
-from steelyard.kernels.matrix import Dense, Layout, Matrix
+from steelyard.kernels.panel import Panel
 from steelyard.models.contract import Solved, Units
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.families import Family
@@ -53,7 +52,7 @@ class Refit:
         """Its terms are changes in the working coefficients."""
         panels, clusters, copies = [], [], []
         for rows in map(self.encoder.prepare, frames):
-            panels.append(_Panel.of(rows, self.state))
+            panels.append(_Rows.of(rows, self.state))
             clusters += [] if rows.clusters is None else [rows.clusters]
             copies += [] if rows.weights.frequency is None or clusters else [rows.weights.frequency]
         keys, counts = np.concatenate(clusters) if clusters else None, np.concatenate(copies) if copies else None
@@ -62,69 +61,38 @@ class Refit:
 
 
 @dataclass(frozen=True, eq=False)
-class _Panel:
-    layout: Layout
-    dense: Array
-    """In 32 bits, one column of X to a line."""
-    codes: Codes
-    values: Floats
+class _Rows:
+    x: Panel
+    """In 32 bits."""
     y: Array
     eta: Array
     weights: Array
-    device: Device = HOST
 
     @classmethod
-    def of(cls, rows: Rows, state: State) -> "_Panel":
+    def of(cls, rows: Rows, state: State) -> "_Rows":
         x, own = rows.x, rows.weights.each if rows.clusters is None else rows.weights.all
-        dense = x.dense.halved()
-        return cls(
-            x.layout, dense, x.codes, x.values, rows.y.copy(), state.predictor(rows), weighted(np.ones(len(x)), own)
-        )
+        panel = Panel(x.layout, x.dense.halved(), x.codes, x.values)
+        return cls(panel, rows.y.copy(), state.predictor(rows), weighted(np.ones(len(x)), own))
+
+    @classmethod
+    def joined(cls, parts: list["_Rows"], device: Device) -> "_Rows":
+        lines = (np.concatenate([getattr(part, name) for part in parts]) for name in ("y", "eta", "weights"))
+        return cls(Panel.joined([part.x for part in parts], device), *map(device.put, lines))
 
     def __len__(self) -> int:
         return self.y.shape[0]
 
-    @classmethod
-    def joined(cls, panels: list["_Panel"], device: Device) -> "_Panel":
-        def placed(name: str) -> Array:
-            parts = [device.put(getattr(panel, name)) for panel in panels]
-            return namespace_of(parts[0]).concat(parts, axis=-1)
-
-        codes, values = (np.concatenate([getattr(panel, name) for panel in panels], 1) for name in ("codes", "values"))
-        return cls(
-            panels[0].layout, placed("dense"), codes, values, placed("y"), placed("eta"), placed("weights"), device
-        )
-
-    def take(self, rows: Indices | slice) -> "_Panel":
-        dense = self.dense[:, rows] if isinstance(rows, slice) else self.dense.take(rows, 1)
-        codes, values = np.ascontiguousarray(self.codes[:, rows]), np.ascontiguousarray(self.values[:, rows])
-        return _Panel(self.layout, dense, codes, values, self.y[rows], self.eta[rows], self.weights[rows])
-
-    @cached_property
-    def _slots(self) -> sparse.csr_array:
-        entries = self.values if len(self.values) else np.ones(self.codes.shape)
-        starts = len(self.codes) * np.arange(len(self) + 1)
-        return sparse.csr_array((entries.T.ravel(), self.codes.T.ravel(), starts), (len(self), self.layout.width))
+    def take(self, rows: Indices | slice) -> "_Rows":
+        return _Rows(self.x.take(rows), self.y[rows], self.eta[rows], self.weights[rows])
 
     def predictors(self, changes: Floats) -> Array:
         """One line for each line of changes."""
-        eta = self.eta + self.device.put(changes[:, : self.layout.dense].astype(np.float32)) @ self.dense
-        return eta + self.device.put((self._slots @ changes.T).T) if len(self.codes) else eta
-
-    def add_products(self, lines: Array, out: Floats) -> None:
-        """out += lines @ X."""
-        xp = namespace_of(lines)
-        out[:, : self.layout.dense] += self.device.get(xp.astype(lines, xp.float32) @ self.dense.T)
-        if len(self.codes):
-            out += (self._slots.T @ self.device.get(lines).T).T
-
-    def matrix(self) -> Matrix:
-        return Matrix(self.layout, Dense(self.dense.astype(float)), self.codes, self.values)
+        return self.eta + self.x.times(changes)
 
 
 @dataclass(frozen=True, eq=False)
 class GLMProblem:
-    panels: list[_Panel]
+    panels: list[_Rows]
     family: Family
     active: Flags
     guide: Inverse
@@ -144,7 +112,7 @@ class GLMProblem:
 
         if not self.device.is_host:
             step = _DEVICE_ROWS // _PANEL_ROWS
-            panels = [_Panel.joined(panels[at : at + step], self.device) for at in range(0, len(panels), step)]
+            panels = [_Rows.joined(panels[at : at + step], self.device) for at in range(0, len(panels), step)]
         own = self.device.put(weights[None, order])
         change = minimise_together(partial(self._evaluate, panels, own), solve, (1, width), _SUBSET_TOLERANCE, least)
         moved = [replace(panel, eta=panel.predictors(change)[0, :]) for panel in panels]
@@ -162,7 +130,7 @@ class GLMProblem:
 
         return Solved(change[0], again)
 
-    def _panels(self, rows: Indices | None) -> list[_Panel]:
+    def _panels(self, rows: Indices | None) -> list[_Rows]:
         """Of sorted rows, in pieces whose replicates fit in the cache."""
         taken, start = [], 0
         for panel in self.panels:
@@ -172,24 +140,24 @@ class GLMProblem:
             taken += [panel.take(slice(at, at + _PANEL_ROWS)) for at in range(0, len(panel), _PANEL_ROWS)]
         return taken
 
-    def _guide(self, panels: list[_Panel], weights: Floats) -> tuple[Inverse | None, float]:
+    def _guide(self, panels: list[_Rows], weights: Floats) -> tuple[Inverse | None, float]:
         """What steers the steps, or None if these rows leave a coefficient open; and the gain from a step too small
         to matter. With many columns, a few more steps cost less than the rows' own information matrix."""
-        layout = self.panels[0].layout
+        layout = self.panels[0].x.layout
         gram, sums = Gram(layout) if layout.dense <= _WIDE else None, np.zeros(2)
         for panel, own in _paired(panels, weights):
             terms = self.family.terms(panel.y, panel.eta)
             information = terms.information * panel.weights * own
             sums += [own @ (terms.score * panel.weights) ** 2, information.sum()]
             if gram:
-                gram.update((panel.matrix(), information))
+                gram.update((panel.x.matrix(), information))
         least = _NEGLIGIBLE_STEP**2 * sums[0] / sums[1]
         if gram is None:
             return self.guide, least
         factors = Factorisation(gram, self.active)
         return factors.inverse if factors.rank == self.active.sum() else None, least
 
-    def _evaluate(self, panels: list[_Panel], lines: Array, changes: Floats) -> tuple[Floats, Floats]:
+    def _evaluate(self, panels: list[_Rows], lines: Array, changes: Floats) -> tuple[Floats, Floats]:
         """Half the deviance under each line of weights, and its downhill gradient."""
         values, downhill, still = np.zeros(len(changes)), np.zeros(changes.shape), not changes.any()
         for panel, own in _paired(panels, lines):
@@ -198,11 +166,11 @@ class GLMProblem:
                 own * panel.weights,
             )
             values += self.device.get(namespace_of(weights).vecdot(weights, terms.deviance)) / 2
-            panel.add_products(weights * terms.score, downhill)
+            panel.x.add_products(weights * terms.score, downhill)
         return values, downhill
 
 
-def _paired(panels: list[_Panel], weights: Array) -> Iterator[tuple[_Panel, Array]]:
+def _paired(panels: list[_Rows], weights: Array) -> Iterator[tuple[_Rows, Array]]:
     start = 0
     for panel in panels:
         yield panel, weights[..., start : start + len(panel)]

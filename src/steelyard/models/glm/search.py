@@ -10,7 +10,6 @@ from steelyard.contracts.errors import SteelyardError, counted, quoted
 from steelyard.contracts.plan import Plan, summarise, summarise_as
 from steelyard.design.basis import user_basis
 from steelyard.design.columns import Coefficients
-from steelyard.design.dropping import no_usable_rows
 from steelyard.design.rows import Encoder
 from steelyard.design.weights import weighted
 from steelyard.models.contract import Curvature, Gatherer
@@ -113,12 +112,7 @@ class Search:
 
     def _check_census(self, census: Census) -> None:
         columns, outcome = self.encoder.design.columns, self.encoder.outcome.name
-        if not census.stored_rows:
-            raise no_usable_rows(census.dropped, sum(self.encoder.table.part_rows))
-        if census.all_at_one_edge:
-            raise SteelyardError(
-                f"The outcome {quoted(outcome)} is the same in every usable row, so there is nothing to fit."
-            )
+        census.check(outcome, sum(self.encoder.table.part_rows))
         self.coefficients = columns.coefficients(census.occupied)
         if len(self.coefficients.names) > census.rows:
             raise too_many_coefficients(len(self.coefficients.names), census.rows, columns.widths)
@@ -261,5 +255,5 @@ def too_many_coefficients(count: int, rows: float, widths: dict[str, int]) -> St
     blame = f", {widths[widest]:,} of them for {quoted(widest)}" if widths[widest] > 2 else ""
     return SteelyardError(
         f"There are only {counted(rows, 'usable row')} for {count:,} coefficients{blame}. "
-        "Use fewer terms, or a penalised model such as the lasso."
+        "Use fewer terms, or a penalised model such as sy.Lasso."
     )

@@ -48,12 +48,16 @@ class Sampled(Glanced):
         self.opening_seconds = time.monotonic() - started
         return table
 
-    def roles(self, given: Roles, strata: bool) -> list[Roles]:
-        """Those under which the sampling's error is found; and with clusters, those under which theirs is."""
+    @staticmethod
+    def weighted(given: Roles) -> Roles:
         weight: ast.expr = ast.Name(WEIGHT)
         if own := given.get("sampling_weights"):
             weight = ast.BinOp(own.tree, ast.Mult(), weight)
-        weighted = {**given, "sampling_weights": Expression(own.text if own else "sampling", weight)}
+        return {**given, "sampling_weights": Expression(own.text if own else "sampling", weight)}
+
+    def roles(self, given: Roles, strata: bool) -> list[Roles]:
+        """Those under which the sampling's error is found; and with clusters, those under which theirs is."""
+        weighted = self.weighted(given)
         unit: ast.expr = ast.Name(UNIT)
         for role in ("cluster", "strata"):
             if role in given:

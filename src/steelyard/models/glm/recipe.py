@@ -1,0 +1,76 @@
+"""What every model of a formula and a family has in common, however it is then fitted."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import polars as pl
+
+from steelyard.contracts.arrays import Flags
+from steelyard.contracts.errors import listed, quoted
+from steelyard.contracts.source import Intent, Schema
+from steelyard.design.columns import Coefficients
+from steelyard.design.expression import Expression
+from steelyard.design.formula import Formula
+from steelyard.design.inputs import Inputs
+from steelyard.design.rows import Encoder, Roles, columns_of
+from steelyard.design.values import unit_note
+from steelyard.models.glm.evaluation import State
+from steelyard.models.glm.families import Binomial, Family
+from steelyard.models.glm.predictor import PREDICTION_ROLES, GLMPredictor
+
+
+@dataclass(frozen=True)
+class GLMRecipe:
+    text: str
+    formula: Formula
+    family: Family
+    roles: Roles
+
+    @property
+    def shown(self) -> str:
+        return " ".join(self.text.split())
+
+    @property
+    def columns(self) -> Sequence[str]:
+        terms = (variable.expression for variable in self.formula.variables)
+        return columns_of([self.formula.outcome, *terms, *self.roles.values()])
+
+    @property
+    def intent(self) -> Intent:
+        labelled = [v.expression for v in self.formula.variables if v.categorical]
+        labelled += [self.roles["cluster"]] if "cluster" in self.roles else []
+        # A column that is also used as a number must be one.
+        numeric = {v.expression.bare_column for v in self.formula.variables if not v.categorical}
+        return Intent(labels=frozenset(name for e in labelled if (name := e.bare_column) and name not in numeric))
+
+    @property
+    def watched(self) -> Sequence[Expression]:
+        return [self.formula.outcome]
+
+    def factors(self, schema: Schema) -> Sequence[Expression]:
+        plain = (v for v in self.formula.variables if not v.curve and not v.expression.learned_calls)
+        return [v.expression for v in plain if v.categorical or v.expression.compile(schema).kind == "text"]
+
+    def predictor(self, encoder: Encoder, state: State, occupied: Flags, dispersion: float) -> GLMPredictor:
+        roles = {role: self.roles[role] for role in PREDICTION_ROLES if role in self.roles}
+        used = columns_of([*(variable.expression for variable in self.formula.variables), *roles.values()])
+        return GLMPredictor(encoder.design, state, occupied, roles, dispersion, Inputs.of(encoder.table.schema, used))
+
+    def notes(self, encoder: Encoder, coefficients: Coefficients) -> list[str]:
+        notes, outcome = [], encoder.outcome
+        if outcome.levels and isinstance(self.family, Binomial):
+            other, event = outcome.levels.values
+            notes.append(f"The event is {outcome.name} = {quoted(event)}, against {quoted(other)}.")
+        for variable in encoder.design.columns.variables:
+            value = variable.expression.compile(encoder.table.schema)
+            declared = variable.categorical or value.dtype == pl.Enum
+            if not variable.levels and (note := unit_note(variable.name, value)):
+                notes.append(note)
+            elif variable.levels and not declared and (example := variable.levels.numeric_example()):
+                notes.append(
+                    f"{variable.name} is a factor, because of values such as {quoted(example)}. "
+                    f"For a number, write number({variable.name})."
+                )
+        if coefficients.empty:
+            notes.append(f"No rows, and so no coefficient, for {listed(coefficients.empty)}.")
+        return notes

@@ -1,0 +1,1 @@
+"""Models that choose among their columns, with the cross-validation that tunes them."""

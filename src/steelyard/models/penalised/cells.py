@@ -1,0 +1,95 @@
+"""Rows with the cell of each, and what any set of cells says of the columns' spread."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+
+import numpy as np
+import polars as pl
+
+from steelyard.contracts.arrays import Codes, Flags, Floats
+from steelyard.contracts.plan import View
+from steelyard.contracts.source import POSITION
+from steelyard.design.folds import Folds
+from steelyard.design.rows import Encoder, Rows
+from steelyard.solvers.penalty import ElasticNet
+
+Block = tuple[Rows, Codes]
+_CONSTANT = 1e-12
+
+
+@dataclass(frozen=True, eq=False)
+class Dealt:
+    encoder: Encoder
+    folds: Folds
+
+    @cached_property
+    def view(self) -> View[Block]:
+        """The encoder's rows have their positions in place of clusters."""
+        own = self.encoder.view
+        columns = tuple(dict.fromkeys([*own.columns, *self.folds.columns]))
+        return View(own.table, columns, self._prepare, own.row_bytes)
+
+    def _prepare(self, frame: pl.DataFrame) -> Block:
+        rows, cells = self.encoder.prepare(frame), self.folds.cell_of(frame)
+        if len(rows) < frame.height:
+            assert rows.clusters is not None
+            cells = cells[np.searchsorted(frame.get_column(POSITION).to_numpy(), rows.clusters.view(np.int64))]
+        return rows, cells
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """By cell and stored column. The first column is the constant, so its sums are the weights."""
+
+    sums: Floats
+    squares: Floats
+
+    @property
+    def weights(self) -> Floats:
+        return self.sums[:, 0]
+
+    def deviations(self, cells: Flags) -> Floats:
+        """With the divisor n. Zero for a column that does not vary there."""
+        weight = self.weights[cells].sum()
+        mean, square = self.sums[cells].sum(0) / weight, self.squares[cells].sum(0) / weight
+        return np.sqrt(np.where(square - mean * mean > _CONSTANT * square, square - mean * mean, 0.0))
+
+
+@dataclass(frozen=True, eq=False)
+class Shrinkage:
+    """How columns are penalised, as glmnet does it."""
+
+    spread: Spread
+    factors: Floats
+    """By stored column: zero if it is free, and infinite if it has no coefficient."""
+    mix: float
+    standardize: bool
+
+    def net(self, cells: Flags, outcome_deviation: float = 1.0) -> ElasticNet:
+        """Scaled by these cells alone. For least squares glmnet also scales the outcome, which eases the ridge."""
+        deviations = self.spread.deviations(cells)
+        usable = np.isfinite(self.factors) & (deviations > 0)
+        scales, factors = deviations if self.standardize else np.ones(len(usable)), np.where(usable, self.factors, 0.0)
+        l1 = np.where(usable, self.mix * factors * scales, np.inf)
+        l1[0] = 0.0
+        return ElasticNet(l1, (1 - self.mix) * factors * scales**2 / (outcome_deviation or 1.0))
+
+
+@dataclass(frozen=True, eq=False)
+class Trained:
+    """The path of one training set, with one line a penalty. It may be shorter than was asked."""
+
+    coefficients: Floats
+    by_cell: Floats
+    """The deviance of every cell, but for a constant."""
+    deviance: Floats
+    """Of the training set, but for a constant."""
+    df: Floats
+
+    def first(self, count: int) -> "Trained":
+        return Trained(self.coefficients[:count], self.by_cell[:count], self.deviance[:count], self.df[:count])
+
+    @classmethod
+    def joined(cls, parts: Sequence["Trained"]) -> "Trained":
+        return cls(*(np.concatenate([getattr(part, one.name) for part in parts]) for one in fields(cls)))

@@ -1,0 +1,89 @@
+"""One pass for many models of one family: each has its coefficients, and the cells on which it is trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from steelyard.contracts.arrays import Flags, Floats, Indices
+from steelyard.design.weights import weighted
+from steelyard.kernels.matrix import Layout, Matrix
+from steelyard.kernels.panel import Panel
+from steelyard.models.glm.families import Family
+from steelyard.models.penalised.cells import Block
+from steelyard.summaries.gram import Gram
+
+_ENTRIES_AT_ONCE, _LEAST_ROWS = 40_000, 200
+# A held-out row's fit may run away. It must stay finite, since its weight of zero multiplies it.
+_LARGEST_PREDICTOR = 200.0
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    family: Family
+    layout: Layout
+    dense: Indices
+    """The dense columns that are in play. The lines have these, and then all the slots' columns."""
+    lines: Floats
+    sets: Flags
+    curved: Sequence[tuple[int, Flags]] = ()
+    """The Hessians that are wanted: at which model's coefficients, and over which cells."""
+    everywhere: bool = False
+    """Whether the gradient is wanted in every column, and not only in those in play."""
+
+
+class Evaluation:
+    def __init__(self, probe: Probe) -> None:
+        self._probe, narrow = probe, Layout(len(probe.dense), probe.layout.slots)
+        self.by_cell = np.zeros(probe.sets.shape)
+        self.downhill = np.zeros((len(probe.lines), (probe.layout if probe.everywhere else narrow).width))
+        self.grams = [Gram(narrow) for _ in probe.curved]
+
+    def update(self, block: Block) -> None:
+        (rows, cells), probe = block, self._probe
+        x = rows.x.select(probe.dense)
+        panel, weights = _panel(x), weighted(np.ones(len(rows)), rows.weights.all)
+        whole = _panel(rows.x) if probe.everywhere else panel
+        models, sets = [model for model, _ in probe.curved], probe.sets.astype(float)
+        curvatures = np.empty((len(models), len(rows)))
+        step = max(_ENTRIES_AT_ONCE // len(probe.lines), _LEAST_ROWS)
+        for own in (slice(start, start + step) for start in range(0, len(rows), step)):
+            some = panel.take(own)
+            eta = some.times(probe.lines)
+            if rows.offset is not None:
+                eta += rows.offset[own]
+            if probe.family.link.unitless:
+                np.clip(eta, -_LARGEST_PREDICTOR, _LARGEST_PREDICTOR, out=eta)
+            terms = probe.family.terms(rows.y[own], eta)
+            in_cells = (np.arange(sets.shape[1])[:, None] == cells[own]) * weights[own]
+            self.by_cell += terms.deviance @ in_cells.T
+            (some if whole is panel else whole.take(own)).add_products(sets @ in_cells * terms.score, self.downhill)
+            curvatures[:, own] = np.broadcast_to(terms.curvature, eta.shape)[models]
+        for gram, curvature, (_, among) in zip(self.grams, curvatures, probe.curved, strict=True):
+            x.add_gram(curvature * weights * among[cells], gram.lower, gram.diagonal)
+
+    def merge(self, other: Self) -> None:
+        self.by_cell += other.by_cell
+        self.downhill += other.downhill
+        for mine, theirs in zip(self.grams, other.grams, strict=True):
+            mine.merge(theirs)
+
+
+def _panel(x: Matrix) -> Panel:
+    return Panel(x.layout, x.dense.array(), x.codes, x.values)
+
+
+class CellSpread:
+    def __init__(self, layout: Layout, cells: int) -> None:
+        self.sums, self.squares = np.zeros((2, cells, layout.width))
+
+    def update(self, block: Block) -> None:
+        rows, cells = block
+        weights = weighted(np.ones(len(rows)), rows.weights.all)
+        rows.x.add_group_sums(weights, cells, self.sums)
+        rows.x.squared().add_group_sums(weights, cells, self.squares)
+
+    def merge(self, other: Self) -> None:
+        self.sums += other.sums
+        self.squares += other.squares

@@ -1,0 +1,154 @@
+"""Paths of any family by passes over the rows, and of least squares where the columns are too many for sums."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+import numpy as np
+
+from steelyard.contracts.arrays import Flags, Floats, Indices
+from steelyard.contracts.errors import SteelyardError
+from steelyard.contracts.plan import Plan, summarise, together
+from steelyard.models.penalised.cells import Spread, Trained
+from steelyard.models.penalised.fitter import SATURATED, CellCensus, Fitter
+from steelyard.models.penalised.passes import CellSpread
+from steelyard.models.penalised.wave import Model, Wave, hessians_allowed
+from steelyard.solvers.penalty import Quadratic
+
+# Of the null model's mean deviance. The last step is taken but not evaluated, so coefficients are closer still.
+_TOLERANCE, _FOLD_TOLERANCE = 1e-11, 3e-8
+# Where passes are dear, a fold stops sooner. Its error is then out by a thousandth of its standard error.
+_MANY_VALUES, _LOOSER = 10**7, 7
+_NARROW, _ROWS_A_COLUMN = 600, 20
+_LEAST_ADDED = 30
+_WAVE_PENALTIES, _WAVE_ENTRIES = 10, 2_000_000
+
+
+class Streamed(Fitter):
+    _scale = 1.0
+    """The null model's mean deviance, once it is known."""
+
+    def survey(self) -> Plan[None]:
+        self._hessians: dict[float, Quadratic | None] = {}
+        view, cells = self.dealt.view, self.dealt.folds.cells
+        self.cells, found = yield from together(
+            [
+                summarise(view, partial(CellCensus, self.dealt, self.family, self.intercept), "Surveying the folds"),
+                summarise(view, partial(CellSpread, self.layout, cells), ""),
+            ]
+        )
+        self.spread = Spread(found.sums, found.squares)
+        if not self.family.link.unitless and self.cells.census.stored_rows:
+            self._scale = self.cells.squares.sum() / self.spread.weights.sum() or 1.0
+
+    @property
+    def _narrow(self) -> bool:
+        """Then every column is in play from the start, and one wave can take the whole path."""
+        width = self.layout.width
+        return width <= _NARROW and self.cells.census.stored_rows >= _ROWS_A_COLUMN * width
+
+    def _solve(self, models: Sequence[Model], tolerance: float) -> Plan[None]:
+        """The working set grows until no column outside it would move."""
+        usable = np.any([np.isfinite(model.net.l1) for model in models], axis=0)
+        for model in models:
+            if model.quadratic and len(model.quadratic.means) != usable.sum():
+                model.quadratic = None
+        started = np.any([(model.point != 0) | (model.net.l1 == 0) for model in models], axis=0)
+        working, settled = np.flatnonzero(usable & (started | self._narrow) | (np.arange(len(usable)) == 0)), False
+        while True:
+            wave = Wave(self, working, self._scale, tolerance)
+            if not self._narrow and len(working) < usable.sum():
+                more = self._violators(models, (yield from wave.gradients(models)), working)
+                if len(more):
+                    for model in models:
+                        model.quadratic = None
+                    wave, settled = replace(wave, working=(working := np.union1d(working, more))), False
+            if settled:
+                return
+            yield from wave.settle(models)
+            models, settled = [model for model in models if model.df == model.df], True
+            if not models:
+                return
+
+    @staticmethod
+    def _violators(models: Sequence[Model], gradients: Floats, working: Indices) -> Indices:
+        excess = np.nan_to_num(np.abs(gradients) / [model.net.l1 for model in models], posinf=0)
+        excess[:, working] = 0.0
+        worst = excess.max(0)
+        order = np.argsort(-worst, kind="stable")[: max(len(working), _LEAST_ADDED)]
+        return order[worst[order] > 1 + 1e-9]
+
+    def null(self, cells: Flags) -> Plan[tuple[Trained, Floats]]:
+        point = self.intercept * (np.arange(self.layout.width) == 0)
+        model = Model(cells, self.net(cells).times(np.inf), point)
+        yield from self._solve([model], _TOLERANCE)
+        if model.df != model.df:
+            raise SteelyardError("The fit of the terms that are not penalised did not converge. Penalise more of them.")
+        self._scale = (model.deviance + self.cells.constants.sum()) / self.weight(cells) or 1.0
+        working = np.union1d([0], np.flatnonzero(model.point))
+        return _trained([model]), (yield from Wave(self, working, self._scale).gradients([model]))[0]
+
+    def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
+        cells, last, parts = np.ones(self.dealt.folds.cells, bool), null.coefficients[0], []
+        net, size = self.net(cells), len(penalties) if self._narrow else _WAVE_PENALTIES
+        for start in range(0, len(penalties), size):
+            models = [Model(cells, net.times(penalty), last) for penalty in penalties[start : start + size]]
+            yield from self._solve(models, _TOLERANCE)
+            if self._narrow:
+                self._hessians = {penalty: model.quadratic for penalty, model in zip(penalties, models, strict=True)}
+            parts.append(found := _trained(models))
+            if len(found.df) < len(models) and not cut:
+                penalty = penalties[start + len(found.df)]
+                raise SteelyardError(f"The fit did not converge at a penalty of {penalty:g}. Give larger penalties.")
+            if len(saturated := np.flatnonzero((self.explained(found.deviance, null) > SATURATED) & cut)):
+                parts[-1] = found.first(saturated[0] + 1)
+            if len(saturated) or len(found.df) < len(models):
+                break
+            last = found.coefficients[-1]
+        return Trained.joined(parts)
+
+    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats) -> Plan[list[Trained]]:
+        """As many sets and penalties go together as have room, and where the rows are few, Hessians of their own."""
+        room = max(_WAVE_ENTRIES // self.layout.width, 1)
+        size = min(len(penalties) if self._narrow else _WAVE_PENALTIES, room)
+        if not self._narrow:
+            dense = min(2 * int(guide.any(0).sum()) + _LEAST_ADDED, self.layout.dense)
+            allowed = hessians_allowed(self.cells.census.stored_rows, dense, self.layout.slots)
+            size = size if self.family.is_linear else min(size, allowed)
+            room = min(room, allowed * size if self.family.is_linear else allowed)
+        found = []
+        for first in range(0, len(sets), step := max(room // size, 1)):
+            found += yield from self._paths(sets[first : first + step], penalties, guide, size)
+        return found
+
+    def _paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats, size: int) -> Plan[list[Trained]]:
+        tolerance = _FOLD_TOLERANCE * (
+            _LOOSER if self.cells.census.stored_rows * self.layout.dense > _MANY_VALUES else 1
+        )
+        nets, done = [self.net(cells) for cells in sets], [list[Model]() for _ in sets]
+        for start in range(0, len(penalties), size):
+            places, waves = range(start, min(start + size, len(penalties))), []
+            for cells, net, own in zip(sets, nets, done, strict=True):
+                # With few rows a fold strays far from the whole, and its own last fit is the better start.
+                starts = [own[-1].point if own else guide[at] for at in places]
+                pairs = zip(penalties[start : start + size], starts, strict=True)
+                waves.append([Model(cells, net.times(one), at, quadratic=self._hessians.get(one)) for one, at in pairs])
+            yield from self._solve([model for wave in waves for model in wave], tolerance)
+            for own, wave in zip(done, waves, strict=True):
+                own += wave
+                for model in own[:-1]:
+                    model.point, model.quadratic = model.point[:0], None
+        return [replace(_trained(own, False), coefficients=own[-1].point[None]) for own in done]
+
+
+def _trained(models: Sequence[Model], coefficients: bool = True) -> Trained:
+    """As far as the first that did not converge."""
+    width, cells = len(models[-1].point), len(models[0].cells)
+    models = list(takewhile(lambda model: model.df == model.df, models))
+    return Trained(
+        np.array([model.point for model in models if coefficients]).reshape(-1, width),
+        np.array([model.by_cell for model in models]).reshape(-1, cells),
+        np.array([model.deviance for model in models]),
+        np.array([model.df for model in models]),
+    )
