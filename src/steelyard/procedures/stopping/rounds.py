@@ -107,6 +107,8 @@ class _Rounds(Generic[R]):
         """Of the last round that ended."""
         self.over = threading.Event()
         self._pace = Pace(goals, work.saving)
+        # A later sample, however large, is no better if it is drawn less well.
+        self._was_fair = self._had_suspects = False
 
     def run(self) -> None:
         try:
@@ -190,11 +192,11 @@ class _Rounds(Generic[R]):
         units = sampling.stretch_count(extent, share, work.longest_stretch)
         decoded = min(units * extent.grain / 2, extent.rows)
         reaching = _DECODING_SECONDS * decoded * len(work.columns) / pl.thread_pool_size()
-        heads = reaching > max(_NEGLIGIBLE_SECONDS, left / (4 if first else 2))
+        heads = not self._was_fair and reaching > max(_NEGLIGIBLE_SECONDS, left / (4 if first else 2))
         excerpt = sampling.draw(extent, share, units, screen.suspects, work.seed)
         read = sampling.share_of(excerpt)
         too_many = read * extent.rows > _FIRST_SUSPECTS * work.first_rows if first else self._pace.rate * read > left
-        if heads or (screen.suspects and too_many and math.isfinite(left)):
+        if heads or (screen.suspects and too_many and math.isfinite(left) and not self._had_suspects):
             return replace(sampling.draw(extent, share, units, (), work.seed), heads=heads), False, reaching
         return excerpt, screen.complete, reaching
 
@@ -219,6 +221,7 @@ class _Rounds(Generic[R]):
             return math.nan, 0.0
         finally:
             pace.record(share, sampled, time.monotonic() - started)
+        self._was_fair, self._had_suspects = not heads, any(stretch.stratum for stretch in excerpt.stretches)
         excesses = goals.margin.excesses(result.table()) if goals.margin else np.array([math.nan])
         excess = float(excesses.max()) if screened else math.nan
         notes = () if screened else (_HEADS if heads else _UNSCREENED,)
