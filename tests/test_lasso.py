@@ -15,6 +15,7 @@ import steelyard as sy
 from steelyard.contracts.source import POSITION
 from steelyard.design.folds import Folds
 from steelyard.design.rows import parse_roles
+from steelyard.engine.driver import driving
 from steelyard.kernels.descent import descend
 from steelyard.models.penalised import selection, wave
 from tests.support import ROOT, SHARED, by_term, counting_reads, make_frame, needs_shared, shared_json
@@ -100,6 +101,8 @@ def test_more_columns_than_rows():
 
 def cells_of(frame, count, roles):
     folds = Folds(count, parse_roles(roles, sy.scan(frame)), frame.schema, 0)
+    with driving() as driver:
+        folds = driver.run(folds.learn(sy.scan(frame).open(frame.columns, driver.workspace)))
     return folds.cell_of(frame.with_columns(pl.int_range(pl.len()).alias(POSITION)))
 
 
@@ -200,6 +203,46 @@ def test_separated_classes_and_rare_levels(route):
     assert ((fit.predict(frame)["prediction"] > 0.5) == frame["sure"]).mean() > 0.99
 
 
+def test_a_table_of_counts_is_cross_validated_as_its_rows_are():
+    rows = make_frame(30_000).select("event", "g", "h")
+    counts, model = rows.group_by(pl.all()).len().sort(pl.all()), sy.Lasso("event ~ g + h", family="binomial", steps=15)
+    counted, plain = sy.fit(model, counts, frequency_weights="len"), sy.fit(model, rows)
+    np.testing.assert_allclose(counted.path()["cv_error"], plain.path()["cv_error"], 1e-3)
+    np.testing.assert_allclose(counted.path()["deviance"], plain.path()["deviance"], 1e-8)
+    assert counted.rows_used == counts.height and counted.statistics["nonzero"] == 5
+
+
+def test_a_small_term_beside_a_large_one(frame):
+    data = frame.with_columns(y=100 * pl.col("x") + 2 * pl.col("z") + pl.col("y") / 10)
+    assert by_term(sy.fit(sy.Lasso("y ~ x + z"), data))["z"] == pytest.approx(2, abs=0.05)
+    assert "a smaller one would be better" in repr(sy.fit(sy.Lasso("y ~ x + z", penalty=[1, 0.8]), data))
+
+
+def test_free_terms_count_as_explained(frame, route):
+    fit = sy.fit(sy.Lasso("y ~ x + z + g", penalty=0.05, unpenalised="x"), frame)
+    assert fit.null_deviance == pytest.approx(frame["y"].var(0) * frame.height)
+    assert fit.r_squared == pytest.approx(1 - fit.deviance / fit.null_deviance)
+
+
+def test_few_groups_each_get_a_fold(frame):
+    assert all(
+        "3 folds by h" in repr(sy.fit(sy.Lasso("y ~ x", split="group:h"), frame, seed=seed)) for seed in range(6)
+    )
+
+
+@pytest.mark.parametrize(
+    ("formula", "family"), [("count ~ poly(t, 3) + x", "poisson"), ("event ~ bs(t, df=5) + x", "binomial")]
+)
+def test_folds_in_time_converge_though_their_curves_run_away(formula, family):
+    fit = sy.fit(sy.Lasso(formula, family=family, split="time:t", steps=20), make_frame(1000).with_row_index("t"))
+    assert fit.path()["cv_error"].is_not_null().all()
+
+
+def test_a_repeated_column_adds_no_term(frame):
+    fit = sy.fit(sy.Lasso("y ~ x + I(2.54 * x) + z", penalty=0.01), frame)
+    assert fit.statistics["nonzero"] == 2
+
+
 def test_plots_and_a_saved_path(frame, tmp_path):
     fit = sy.fit(sy.Lasso("y ~ `$x$` + z + g", steps=15), frame.rename({"x": "$x$"}))
     fit.save(tmp_path / "fit.sy")
@@ -247,6 +290,11 @@ def test_from_the_command_line(frame, tmp_path):
         ({"formula": "I(0 * y) ~ x"}, {}, "is constant"),
         ({"rule": "aic"}, {"sampling_weights": "w"}, "another rule"),
         ({}, {"cluster": "I(0 * site)"}, "too few rows, clusters"),
+        ({"rule": "bic"}, {"cluster": "site"}, "independent"),
+        ({"rule": "bic", "formula": "cost ~ C(site) * x"}, {"where": "x > 2.3"}, "more rows than columns"),
+        ({"split": "time:z"}, {"cluster": "site"}, "by time or by cluster"),
+        ({"formula": "y ~ x + poly(k, 2)", "split": "time:k"}, {}, "training rows of one fold"),
+        ({"formula": "count * (g != 'b') ~ x + g", "family": "poisson", "unpenalised": "g"}, {}, "no finite estimate"),
         ({}, {"where": "x > 99"}, "No usable rows"),
         ({}, {"inference": "robust"}, "takes inference='auto', 'none' only"),
         ({}, {"margin": 1}, "gives none"),

@@ -39,7 +39,7 @@ CASES = [
     for model in MODELS
     for inference in model.capabilities.inference
     for clustering in [{}] + [{"cluster": "site"}] * (model.capabilities.clusters and inference in ("auto", "robust"))
-    if not (clustering and getattr(model, "split", "random") != "random")
+    if not (clustering and (getattr(model, "split", "random"), getattr(model, "rule", "min")) != ("random", "min"))
 ]
 every_case = pytest.mark.parametrize(("model", "options"), CASES)
 

@@ -144,7 +144,7 @@ def _imports_done() -> None:
 @click.option("--save", metavar="FILE", help="Save the model, for predict.")
 @_resources
 @_json
-@click.option("--penalty", type=float, multiple=True, help="One to use, or several to choose among. Default: a path.")
+@click.option("--penalty", type=float, multiple=True, help="One to use; or, repeated, several to choose among.")
 @click.option("--mix", type=float, help="From 0 for ridge to 1, the default, for the lasso.")
 @click.option("--rule", help="How to choose: min, the default, 1se, aic, bic or cp.")
 @click.option("--folds", type=int, metavar="N", help="Default: 10.")

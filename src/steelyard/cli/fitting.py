@@ -57,7 +57,7 @@ class Delivery:
             result.save(self.save)
         if isinstance(result, PenalisedFit):
             more = {"path": result.path().to_dicts(), "frequencies": []}
-            if result._path.frequencies is not None:
+            if result.has_frequencies:
                 more["frequencies"] = result.frequencies().to_dicts()
             if self.plot is not None:
                 result.plot(self.plot_kind, output=self.plot)

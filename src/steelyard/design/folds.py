@@ -6,12 +6,14 @@ from functools import cached_property
 import numpy as np
 import polars as pl
 
-from steelyard.contracts.arrays import Codes, Flags, Floats
+from steelyard.contracts.arrays import Codes, Flags, Floats, Keys
 from steelyard.contracts.plan import Plan, View
 from steelyard.contracts.source import POSITION, Schema, Table
+from steelyard.design.population import survey_population
 from steelyard.design.rows import Roles
 from steelyard.design.structure import Marker, Structure
-from steelyard.kernels.hashing import buckets_of, permutation, stream
+from steelyard.kernels.hashing import buckets_of, permutation, stream, uniforms
+from steelyard.kernels.keys import KeyIndex
 from steelyard.summaries.quantiles import quantiles
 
 
@@ -25,6 +27,8 @@ class Folds:
     seed: int
     edges: tuple[float, ...] = ()
     """Between the cells, in time."""
+    clusters: KeyIndex | None = None
+    """In the order in which they are dealt, unless they are too many to list."""
 
     @property
     def timed(self) -> bool:
@@ -51,7 +55,12 @@ class Folds:
             return found, np.ones(len(found))
 
         if not self.timed:
-            return self
+            listed = (yield from survey_population(table, self._marker.structure)).clusters
+            if listed is None:
+                return self
+            return replace(
+                self, clusters=KeyIndex(listed.keys[np.argsort(uniforms(stream(self.seed, "folds"), listed.keys))])
+            )
         shares = (np.arange(1, self.cells) / self.cells).tolist()
         return replace(self, edges=tuple((yield from quantiles(View(table, self._marker.columns, times), shares))))
 
@@ -61,6 +70,8 @@ class Folds:
         assert marked.unit is not None
         if marked.time is not None:
             found = np.searchsorted(self.edges, marked.time).astype(np.uint32)
+        elif self.clusters is not None:
+            found = self.clusters.find(marked.unit) % np.uint32(self.cells)
         elif "cluster" in self.roles:
             found = buckets_of(key, marked.unit, self.cells)
         else:
@@ -72,6 +83,23 @@ class Folds:
         cells = np.zeros(frame.height, np.uint32)
         cells[marked.kept] = found
         return cells
+
+    @property
+    def divides_rows(self) -> bool:
+        """Whether a counted row's copies are dealt one by one."""
+        return "frequency_weights" in self.roles and not self.roles.keys() & {"time", "cluster"}
+
+    def copies(self, positions: Keys, counts: Floats, cells: Codes) -> Floats:
+        """How many of each row's copies fall into each cell. A row without copies stays in its own."""
+        from scipy.stats import binom
+
+        dealt, many = (cells[:, None] == np.arange(self.cells)) * 1.0, np.flatnonzero(counts > 1)
+        left = counts[many]
+        for cell in range(self.cells):
+            chances = np.maximum(uniforms(stream(self.seed, "copies", cell), positions[many]), 1e-300)
+            dealt[many, cell] = left if cell + 1 == self.cells else binom.ppf(chances, left, 1 / (self.cells - cell))
+            left = left - dealt[many, cell]
+        return dealt
 
     def training(self, among: Flags) -> list[tuple[Flags, int]]:
         """Within these cells: each set to train on, with the cell on which to test it."""

@@ -17,7 +17,9 @@ def _sweep(square: Floats, slope: Floats, l1: Floats, l2: Floats, point: Floats,
         bend = square[j, j] + l2[j]
         if (all_columns or point[j] != 0) and bend > 0:
             pull = slope[j] + square[j, j] * point[j]
-            move = np.sign(pull) * max(abs(pull) - l1[j], 0.0) / bend - point[j]
+            # A column that repeats another is pulled exactly to its threshold, but for rounding.
+            beyond = abs(pull) - l1[j] if abs(pull) > l1[j] * (1 + 1e-10) else 0.0
+            move = np.sign(pull) * beyond / bend - point[j]
             if move != 0:
                 point[j] += move
                 largest, line = max(largest, bend * move * move), square[j]

@@ -127,7 +127,7 @@ class Matrix:
         return Matrix(self.layout, Dense(self.dense.array(rows)), self.codes.take(rows, 1), self.values.take(rows, 1))
 
     def between(self, start: int, stop: int) -> "Matrix":
-        codes, values = (np.ascontiguousarray(lines[:, start:stop]) for lines in (self.codes, self.values))
+        codes, values = self.codes[:, start:stop].copy(), self.values[:, start:stop].copy()
         return Matrix(self.layout, self.dense.part(slice(None), start, stop), codes, values)
 
     def select(self, dense: Indices) -> "Matrix":

@@ -45,6 +45,10 @@ class PenalisedFit(Fit):
             {"penalty": self._path.measures["penalty"][entries.row], "term": terms, "estimate": entries.data}
         )
 
+    @property
+    def has_frequencies(self) -> bool:
+        return self._path.frequencies is not None
+
     def frequencies(self) -> pl.DataFrame:
         """For each term, the share of 20 random halves of the data on which the chosen penalty keeps it."""
         if self._path.frequencies is None:
@@ -92,4 +96,4 @@ class PenalisedFit(Fit):
             if (error := known.get(f"{name}_error")) is not None
         ]
         footing = [*errors, *plain.footing, f"No error bars: {_NO_INTERVALS}"]
-        return Printout([*heading], rows, footing, plain.notes)
+        return Printout(heading, rows, footing, plain.notes)

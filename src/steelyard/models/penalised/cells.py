@@ -12,6 +12,7 @@ from steelyard.contracts.plan import View
 from steelyard.contracts.source import POSITION
 from steelyard.design.folds import Folds
 from steelyard.design.rows import Encoder, Rows
+from steelyard.design.weights import Weights
 from steelyard.solvers.penalty import ElasticNet
 
 Block = tuple[Rows, Codes]
@@ -28,14 +29,29 @@ class Dealt:
         """The encoder's rows have their positions in place of clusters."""
         own = self.encoder.view
         columns = tuple(dict.fromkeys([*own.columns, *self.folds.columns]))
-        return View(own.table, columns, self._prepare, own.row_bytes)
+        copies = self.folds.cells if self.folds.divides_rows else 1
+        return View(own.table, columns, self._prepare, own.row_bytes and own.row_bytes * copies)
 
     def _prepare(self, frame: pl.DataFrame) -> Block:
         rows, cells = self.encoder.prepare(frame), self.folds.cell_of(frame)
+        assert rows.clusters is not None
         if len(rows) < frame.height:
-            assert rows.clusters is not None
             cells = cells[np.searchsorted(frame.get_column(POSITION).to_numpy(), rows.clusters.view(np.int64))]
-        return rows, cells
+        if not self.folds.divides_rows or rows.weights.frequency is None:
+            return rows, cells
+        copies = self.folds.copies(rows.clusters, rows.weights.frequency, cells)
+        own, places = np.nonzero(copies)
+        offset, precision, sampling = (
+            None if line is None else line[own] for line in (rows.offset, rows.weights.precision, rows.weights.sampling)
+        )
+        weights, own = Weights(copies[own, places], precision, sampling), np.ascontiguousarray(own)
+        return Rows(rows.x.take(own), rows.y[own], offset, weights, rows.clusters[own], rows.dropped), places.astype(
+            np.uint32
+        )
+
+
+def gaps(rows: Rows, centre: float) -> Floats:
+    return rows.y - centre if rows.offset is None else rows.y - centre - rows.offset
 
 
 @dataclass(frozen=True, eq=False)

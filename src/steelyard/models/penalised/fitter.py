@@ -13,8 +13,11 @@ from steelyard.design.weights import weighted
 from steelyard.kernels import loops
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.families import Family
-from steelyard.models.penalised.cells import Block, Dealt, Shrinkage, Spread, Trained
+from steelyard.models.penalised.cells import Block, Dealt, Shrinkage, Spread, Trained, gaps
 from steelyard.solvers.penalty import ElasticNet
+
+# A default path ends once it has explained this share of the deviance, as glmnet's does.
+_SATURATED = 0.999
 
 
 class CellCensus:
@@ -23,14 +26,18 @@ class CellCensus:
     def __init__(self, dealt: Dealt, family: Family, centre: float) -> None:
         self._family, self._centre = family, centre
         self.census = Census(dealt.encoder.design.columns.layout, family)
+        self.rows_used = 0
+        """A counted row may be in several cells."""
         self.constants, self.sums, self.squares = np.zeros((3, dealt.folds.cells))
 
     def update(self, block: Block) -> None:
         rows, cells = block
         self.census.update(rows)
-        gaps = rows.y - self._centre if rows.offset is None else rows.y - self._centre - rows.offset
-        loops.add_by_code(cells, weighted(gaps, rows.weights.all), self.sums)
-        loops.add_by_code(cells, weighted(gaps * gaps, rows.weights.all), self.squares)
+        assert rows.clusters is not None
+        self.rows_used += int(np.count_nonzero(np.diff(rows.clusters))) + bool(len(rows))
+        centred = gaps(rows, self._centre)
+        loops.add_by_code(cells, weighted(centred, rows.weights.all), self.sums)
+        loops.add_by_code(cells, weighted(centred * centred, rows.weights.all), self.squares)
         if self._family.deviance_constant(rows.y, rows.weights):
             for cell in range(len(self.constants)):
                 own = replace(rows.weights, sampling=weighted((cells == cell) * 1.0, rows.weights.sampling))
@@ -38,6 +45,7 @@ class CellCensus:
 
     def merge(self, other: Self) -> None:
         self.census.merge(other.census)
+        self.rows_used += other.rows_used
         self.constants += other.constants
         self.sums += other.sums
         self.squares += other.squares
@@ -58,12 +66,12 @@ class Fitter(ABC):
     def survey(self) -> Plan[None]: ...
 
     @abstractmethod
-    def null(self, cells: Flags) -> Plan[tuple[Trained, Floats]]:
-        """The fit of the columns that are not penalised, and the downhill gradient of the mean loss there."""
+    def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:
+        """The fit of the columns that `net` leaves free, and the downhill gradient of the mean loss there."""
 
     @abstractmethod
-    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats) -> Plan[list[Trained]]:
-        """Only the last penalty's coefficients are kept for each. `guide` has a start for every penalty."""
+    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats | None) -> Plan[list[Trained]]:
+        """Only the last penalty's coefficients are kept for each. `guide` may have a start for every penalty."""
 
     @abstractmethod
     def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
@@ -82,6 +90,8 @@ class Fitter(ABC):
         constant = self.cells.constants.sum()
         return 1 - (deviance + constant) / (null.deviance[0] + constant)
 
-
-SATURATED = 0.999
-"""A default path ends once it has explained this share of the deviance, as glmnet's does."""
+    def unsaturated(self, found: Trained, null: Trained, cut: bool) -> Trained:
+        """With many rows least squares has no reason to stop: small terms may remain, and they cost no pass."""
+        plentiful = self.family.is_linear and self.cells.census.rows > self.layout.width
+        saturated = np.flatnonzero((self.explained(found.deviance, null) > _SATURATED) & (cut and not plentiful))
+        return found.first(saturated[0] + 1) if len(saturated) else found

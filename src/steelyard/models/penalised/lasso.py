@@ -94,7 +94,7 @@ class Lasso:
 
     @property
     def kind(self) -> str:
-        return "Lasso" if self.mix == 1 else f"Elastic net (mix {self.mix:g})" if self.mix else "Ridge"
+        return "lasso" if self.mix == 1 else f"elastic net (mix {self.mix:g})" if self.mix else "ridge"
 
     @property
     def chooses(self) -> bool:
@@ -122,6 +122,13 @@ class Lasso:
         own = parse_roles(self._split_roles(), source)
         if "cluster" in own and "cluster" in roles:
             raise SteelyardError("Give cluster= or split='group:...', not both: they mean the same.")
+        given = {**roles, **own}.keys()
+        if {"cluster", "time"} <= given:
+            raise SteelyardError("Folds go by time or by cluster, not both. Leave out cluster=.")
+        if self.chooses and not self.cross_validates and given & {"cluster", "time", "sampling_weights"}:
+            raise SteelyardError(
+                f"rule={self.rule!r} needs all the rows, independent and without sampling weights. Use another rule."
+            )
         recipe = self._glm().parsed(source, {**roles, **own})
         if () not in recipe.formula.terms:
             raise SteelyardError("A penalised model needs its intercept. Remove the - 1 or + 0.")

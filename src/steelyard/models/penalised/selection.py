@@ -37,6 +37,8 @@ if TYPE_CHECKING:
 _LEAST_SHARE, _LEAST_SHARE_IF_WIDE = 1e-4, 1e-2
 _LEAST_MIX = 1e-3
 _PAIRS_OF_HALVES = 10
+# A log odds or log rate this large is on its way to infinity. A standard error this near its mean is one fold's doing.
+_RUNAWAY, _DOMINANT = 13.0, 0.9
 _RULES = {"min": "the least error", "1se": "the largest within a standard error of the least error"}
 
 
@@ -56,9 +58,10 @@ class Selection:
                 *map(survey.variable, formula.variables),
             ]
         )
-        self._whole = whole = yield from self._fitter(variables)
+        self._whole, self._coefficients = yield from self._fitter(variables, self.table)
+        whole = self._whole
         self._everything = np.ones(self.folds.cells, bool)
-        null, downhill = yield from whole.null(self._everything)
+        null, downhill = yield from self._null()
         penalties = self._penalties(downhill)
         found = yield from whole.whole_path(penalties, null, cut=self.model.penalty is None)
         if not len(found.df):
@@ -80,7 +83,23 @@ class Selection:
         statistics["null_deviance"] = float(null.deviance[0] + whole.cells.constants.sum())
         return self._fitted(found, measures, chosen, frequencies, statistics)
 
-    def _fitter(self, variables: Sequence[Variable]) -> Plan[Fitter]:
+    def _null(self) -> Plan[tuple[Trained, Floats]]:
+        """The fit of the constant alone; and the gradient once the terms that are not penalised are fitted too."""
+        whole, net = self._whole, self._whole.net(self._everything)
+        free, downhill = yield from whole.null(self._everything, net)
+        if not self.model.free_terms:
+            return free, downhill
+        only_constant = replace(net, l1=np.where(np.arange(len(net.l1)), np.inf, 0.0))
+        null = (yield from whole.null(self._everything, only_constant))[0]
+        levels = np.abs(free.coefficients[0] * whole.dealt.encoder.design.columns.indicators).max() > _RUNAWAY
+        if whole.cells.census.has_edge_rows and (levels or whole.explained(free.deviance, null)[0] > 1 - 1e-6):
+            raise SteelyardError(
+                "The unpenalised terms predict some outcomes perfectly, so they have no finite estimate. Penalise "
+                "them, or merge rare levels; sy.GLM names the ones at fault."
+            )
+        return null, downhill
+
+    def _fitter(self, variables: Sequence[Variable], training: Table) -> Plan[tuple[Fitter, Coefficients]]:
         columns, family, outcome = (
             Columns(tuple(variables), self.recipe.formula.terms),
             self.recipe.family,
@@ -90,7 +109,7 @@ class Selection:
         check = partial(family.check, name=outcome.name)
         encoder = Encoder(self.table, Design.unshifted(columns), outcome, self.recipe.roles, check, numbered=True)
         intercept = 0.0
-        if glimpse := (yield from peek(encoder.view)):
+        if glimpse := (yield from peek(replace(encoder.view, table=training))):
             # Only the intercept may absorb a shift, since it alone is not penalised.
             shifts = encoder.design.centred_on(glimpse.x).shifts * (
                 np.arange(len(encoder.design.shifts)) < len(columns.dense)
@@ -103,10 +122,10 @@ class Selection:
         census.check(outcome.name, sum(self.table.part_rows))
         if not np.isfinite(fitter.spread.squares.sum() + fitter.cells.squares.sum()):
             raise SteelyardError("Some values are too large to square. Rescale any column beyond 1e150.")
-        self._coefficients = columns.coefficients(census.occupied)
-        factors = self._factors(self._coefficients, columns.layout.width)
+        coefficients = columns.coefficients(census.occupied)
+        factors = self._factors(coefficients, columns.layout.width)
         fitter.shrinkage = Shrinkage(fitter.spread, factors, self.model.mix, self.model.standardize)
-        return fitter
+        return fitter, coefficients
 
     def _factors(self, coefficients: Coefficients, width: int) -> Floats:
         """glmnet makes them add up to the number of columns."""
@@ -143,13 +162,14 @@ class Selection:
             [family.log_likelihood(one, census.likelihood_constant, census.rows, census.weight) for one in deviance],
             float,
         )
-        if "sampling_weights" in self.recipe.roles:
+        plentiful = census.rows > len(self._coefficients.names)
+        # With an unknown dispersion and too few rows, every criterion would take the fit that leaves no residual.
+        if "sampling_weights" in self.recipe.roles or (family.estimates_dispersion and not plentiful):
             likelihood[:] = np.nan
         parameters, dispersion = found.df + family.estimates_dispersion, 1.0
         if family.estimates_dispersion:
             # From the least penalised fit, which must be near enough to one with no penalty.
-            enough = census.rows > len(self._coefficients.names) and self.model.chooses
-            dispersion = deviance[-1] / (census.rows - found.df[-1]) if enough else np.nan
+            dispersion = deviance[-1] / (census.rows - found.df[-1]) if plentiful and self.model.chooses else np.nan
         return {
             "nonzero": np.count_nonzero(found.coefficients[:, 1:], axis=1).astype(float),
             "df": found.df,
@@ -157,7 +177,7 @@ class Selection:
             "r_squared": self._whole.explained(found.deviance, null),
             "aic": 2 * parameters - 2 * likelihood,
             "bic": np.log(census.rows) * parameters - 2 * likelihood,
-            "cp": deviance / dispersion - census.rows + 2 * found.df + 0 * likelihood,
+            "cp": np.where(np.isnan(likelihood), np.nan, deviance / dispersion - census.rows + 2 * found.df),
         }
 
     def _splits(self, among: Flags) -> list[Split]:
@@ -165,10 +185,10 @@ class Selection:
 
     def _validate(self, penalties: Floats, guide: Floats) -> Plan[tuple[Scorer, list[Split], list[list[Split]]]]:
         splits = self._splits(self._everything)
-        if len(splits) < LEAST_FOLDS or self._whole.cells.census.rows < 2 * len(splits):
+        if len(splits) < LEAST_FOLDS or self._whole.cells.census.rows < 3:
             raise SteelyardError(
                 f"There are too few rows, clusters or times for {counted(self.folds.count, 'fold')}. Give fewer "
-                "folds, a penalty, or rule='bic'."
+                "folds, or one penalty."
             )
         inner = [self._splits(cells) for cells, _ in splits] if self.model.nested else []
         sets = list({cells.tobytes(): cells for own in (splits, *inner) for cells, _ in own}.values())
@@ -176,23 +196,29 @@ class Selection:
             paths = []
             for first in range(0, len(sets), self.folds.cells):
                 some = sets[first : first + self.folds.cells]
-                paths += yield from together([self._relearned(cells, penalties, guide) for cells in some])
+                paths += yield from together([self._relearned(cells, penalties) for cells in some])
         else:
             paths = yield from self._whole.paths(sets, penalties, guide)
         constants = self._whole.cells.constants
         losses = {cells.tobytes(): path.by_cell + constants for cells, path in zip(sets, paths, strict=True)}
         return Scorer(losses, self._whole.spread.weights, len(penalties)), splits, inner
 
-    def _relearned(self, cells: Flags, penalties: Floats, guide: Floats) -> Plan[Trained]:
+    def _relearned(self, cells: Flags, penalties: Floats) -> Plan[Trained]:
         """With knots, centres and imputed means from the training rows alone. Levels are only names."""
-        survey = Survey(self.folds.only(self.table, cells), self.recipe.roles.get("frequency_weights"))
+        training = self.folds.only(self.table, cells)
+        survey = Survey(training, self.recipe.roles.get("frequency_weights"))
         variables = list(self._whole.dealt.encoder.design.columns.variables)
         places = [at for at, variable in enumerate(self.recipe.formula.variables) if _is_learned(variable)]
-        learned = yield from together([survey.variable(self.recipe.formula.variables[at]) for at in places])
+        try:
+            learned = yield from together([survey.variable(self.recipe.formula.variables[at]) for at in places])
+        except SteelyardError as error:
+            raise SteelyardError(
+                f"In the training rows of one fold: {error} Or use fewer folds, or another split."
+            ) from None
         for at, variable in zip(places, learned, strict=True):
             variables[at] = replace(variable, levels=variables[at].levels)
-        fitter = yield from self._fitter(variables)
-        return (yield from fitter.paths([cells], penalties, guide))[0]
+        fitter, _ = yield from self._fitter(variables, training)
+        return (yield from fitter.paths([cells], penalties, None))[0]
 
     def _frequencies(self, penalty: Floats, point: Floats) -> Plan[Floats | None]:
         filled = self._whole.spread.weights > 0
@@ -216,17 +242,16 @@ class Selection:
         scales = whole.spread.deviations(self._everything)[columns]
         criterion = self.model.rule if self.model.rule in measures else "cv_error"
         notes = recipe.notes(encoder, self._coefficients)
-        if self.model.chooses and chosen == len(found.df) - 1 and census.rows < 20 * len(columns):
-            notes.append("The least penalty on the path was chosen, so a smaller one might be better still.")
+        notes += _cautions(measures, criterion, chosen) if self.model.chooses else []
         return Fitted(
-            title=f"{self.model.kind} of {recipe.family.title[0].lower()}{recipe.family.title[1:]}: {recipe.shown}",
+            title=f"{recipe.family.title}, {self.model.kind}: {recipe.shown}",
             predictor=recipe.predictor(encoder, State(recipe.family, found.coefficients[chosen]), census.occupied, 1.0),
             coefficients=self._coefficients,
             estimates=found.coefficients[chosen],
             basis=basis,
             withheld={},
             statistics=statistics,
-            rows_used=census.stored_rows,
+            rows_used=whole.cells.rows_used,
             dropped=dict(census.dropped),
             notes=notes,
             path=Path(measures, lines, scales, chosen, criterion, self._how(), frequencies),
@@ -244,6 +269,23 @@ class Selection:
             else "row"
         )
         return f"{_RULES[model.rule]} in {len(self._splits(self._everything))} folds by {by}"
+
+
+def _cautions(measures: dict[str, Floats], criterion: str, chosen: int) -> list[str]:
+    scores, notes = measures[criterion], []
+    known = int(np.isfinite(scores).sum())
+    if known < len(scores):
+        notes.append(
+            f"A fold did not converge below a penalty of {measures['penalty'][known - 1]:.3g}. None less was chosen."
+        )
+    material = 1e-3 * scores[chosen] if criterion == "cv_error" else 1.0
+    if 0 < chosen == known - 1 and scores[chosen - 1] - scores[chosen] > material:
+        notes.append("The least penalty on the path was chosen, and a smaller one would be better still.")
+    if criterion == "cv_error" and (measures["cv_std_error"] > _DOMINANT * scores).any():
+        notes.append(
+            "At some penalties one fold has nearly all the error, which sways the choice. Look for extreme values."
+        )
+    return notes
 
 
 def _is_learned(variable: Variable) -> bool:

@@ -11,10 +11,10 @@ from steelyard.contracts.arrays import Flags, Floats, Indices
 from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.plan import Plan, summarise, together
 from steelyard.models.penalised.cells import Spread, Trained
-from steelyard.models.penalised.fitter import SATURATED, CellCensus, Fitter
+from steelyard.models.penalised.fitter import CellCensus, Fitter
 from steelyard.models.penalised.passes import CellSpread
 from steelyard.models.penalised.wave import Model, Wave, hessians_allowed
-from steelyard.solvers.penalty import Quadratic
+from steelyard.solvers.penalty import ElasticNet, Quadratic
 
 # Of the null model's mean deviance. The last step is taken but not evaluated, so coefficients are closer still.
 _TOLERANCE, _FOLD_TOLERANCE = 1e-11, 3e-8
@@ -52,6 +52,7 @@ class Streamed(Fitter):
         """The working set grows until no column outside it would move."""
         usable = np.any([np.isfinite(model.net.l1) for model in models], axis=0)
         for model in models:
+            # The whole fit's Hessians have all its columns, of which these are some.
             if model.quadratic and len(model.quadratic.means) != usable.sum():
                 model.quadratic = None
         started = np.any([(model.point != 0) | (model.net.l1 == 0) for model in models], axis=0)
@@ -67,7 +68,7 @@ class Streamed(Fitter):
             if settled:
                 return
             yield from wave.settle(models)
-            models, settled = [model for model in models if model.df == model.df], True
+            models, settled = [model for model in models if model.converged], True
             if not models:
                 return
 
@@ -79,11 +80,11 @@ class Streamed(Fitter):
         order = np.argsort(-worst, kind="stable")[: max(len(working), _LEAST_ADDED)]
         return order[worst[order] > 1 + 1e-9]
 
-    def null(self, cells: Flags) -> Plan[tuple[Trained, Floats]]:
+    def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:
         point = self.intercept * (np.arange(self.layout.width) == 0)
-        model = Model(cells, self.net(cells).times(np.inf), point)
+        model = Model(cells, net.times(np.inf), point)
         yield from self._solve([model], _TOLERANCE)
-        if model.df != model.df:
+        if not model.converged:
             raise SteelyardError("The fit of the terms that are not penalised did not converge. Penalise more of them.")
         self._scale = (model.deviance + self.cells.constants.sum()) / self.weight(cells) or 1.0
         working = np.union1d([0], np.flatnonzero(model.point))
@@ -101,15 +102,16 @@ class Streamed(Fitter):
             if len(found.df) < len(models) and not cut:
                 penalty = penalties[start + len(found.df)]
                 raise SteelyardError(f"The fit did not converge at a penalty of {penalty:g}. Give larger penalties.")
-            if len(saturated := np.flatnonzero((self.explained(found.deviance, null) > SATURATED) & cut)):
-                parts[-1] = found.first(saturated[0] + 1)
-            if len(saturated) or len(found.df) < len(models):
+            parts[-1] = self.unsaturated(found, null, cut)
+            if parts[-1] is not found or len(found.df) < len(models):
                 break
             last = found.coefficients[-1]
         return Trained.joined(parts)
 
-    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats) -> Plan[list[Trained]]:
+    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats | None) -> Plan[list[Trained]]:
         """As many sets and penalties go together as have room, and where the rows are few, Hessians of their own."""
+        if guide is None:
+            guide = np.tile(self.intercept * (np.arange(self.layout.width) == 0), (len(penalties), 1))
         room = max(_WAVE_ENTRIES // self.layout.width, 1)
         size = min(len(penalties) if self._narrow else _WAVE_PENALTIES, room)
         if not self._narrow:
@@ -145,7 +147,7 @@ class Streamed(Fitter):
 def _trained(models: Sequence[Model], coefficients: bool = True) -> Trained:
     """As far as the first that did not converge."""
     width, cells = len(models[-1].point), len(models[0].cells)
-    models = list(takewhile(lambda model: model.df == model.df, models))
+    models = list(takewhile(lambda model: model.converged, models))
     return Trained(
         np.array([model.point for model in models if coefficients]).reshape(-1, width),
         np.array([model.by_cell for model in models]).reshape(-1, cells),

@@ -14,8 +14,8 @@ from steelyard.contracts.plan import Plan, map_tasks, summarise, together
 from steelyard.design.weights import weighted
 from steelyard.kernels.matrix import Layout
 from steelyard.kernels.ordering import order_by
-from steelyard.models.penalised.cells import Block, Spread, Trained
-from steelyard.models.penalised.fitter import SATURATED, CellCensus, Fitter
+from steelyard.models.penalised.cells import Block, Spread, Trained, gaps
+from steelyard.models.penalised.fitter import CellCensus, Fitter
 from steelyard.solvers.penalty import ElasticNet, Quadratic
 from steelyard.summaries.gram import Gram
 
@@ -36,7 +36,7 @@ class _CellSums:
     def update(self, block: Block) -> None:
         rows, cells = block
         weights = weighted(np.ones(len(rows)), rows.weights.all)
-        pulls = (rows.y - self._centre if rows.offset is None else rows.y - self._centre - rows.offset) * weights
+        pulls = gaps(rows, self._centre) * weights
         order, starts = order_by(cells, len(self.grams))
         ordered, weights, pulls = rows.x.take(order), weights[order], pulls[order]
         for cell, (start, stop) in enumerate(pairwise(starts.tolist())):
@@ -106,19 +106,17 @@ class FromSums(Fitter):
         self.sums = Sums(squares, found.products, self.cells.squares, centre)
         self.spread = Spread(squares[:, 0], squares.diagonal(0, 1, 2))
 
-    def null(self, cells: Flags) -> Plan[tuple[Trained, Floats]]:
+    def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:
         yield from ()
-        found = self.sums.path(cells, self.net(cells), np.array([np.inf]), True)
+        found = self.sums.path(cells, net, np.array([np.inf]), True)
         point = found.coefficients[0] - self.intercept * (np.arange(self.layout.width) == 0)
         return found, (self.sums.products[cells].sum(0) - self.sums.squares[cells].sum(0) @ point) / self.weight(cells)
 
-    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats) -> Plan[list[Trained]]:
+    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats | None) -> Plan[list[Trained]]:
         work = [partial(self.sums.path, cells, self.net(cells), penalties, False) for cells in sets]
         return map_tasks(work, "Fitting the folds")
 
     def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
         yield from ()
         cells = np.ones(self.dealt.folds.cells, bool)
-        found = self.sums.path(cells, self.net(cells), penalties, True)
-        saturated = np.flatnonzero((self.explained(found.deviance, null) > SATURATED) & cut)
-        return found.first(saturated[0] + 1) if len(saturated) else found
+        return self.unsaturated(self.sums.path(cells, self.net(cells), penalties, True), null, cut)

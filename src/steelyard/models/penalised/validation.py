@@ -47,6 +47,9 @@ def _mean(errors: Floats, weights: Floats) -> tuple[Floats, Floats]:
 def choose(scores: Floats, errors: Floats | None, rule: str) -> int:
     """The best step; or for "1se", the first that is within a standard error of it."""
     if np.isnan(scores).all():
-        raise SteelyardError(f"No penalty has a value of {rule!r} for this model and data. Use another rule.")
+        raise SteelyardError(
+            f"No penalty has a value of {rule!r} here: it needs a likelihood, and with an unknown "
+            "dispersion more rows than columns. Use another rule."
+        )
     best = int(np.nanargmin(scores))
     return int(np.argmax(scores <= scores[best] + errors[best])) if rule == "1se" and errors is not None else best

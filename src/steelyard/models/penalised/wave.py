@@ -39,6 +39,10 @@ class Model:
     quadratic: Quadratic | None = None
     """A Hessian for the working set that should be near its own: given at the start, or left at the end."""
 
+    @property
+    def converged(self) -> bool:
+        return not np.isnan(self.df)
+
 
 @dataclass(eq=False)
 class _Search:
@@ -131,7 +135,8 @@ class Wave:
         deviances = np.arange(len(slow)) if np.isnan(deviances).any() else deviances
         marks = np.linspace(np.min(deviances), np.max(deviances), 1 if linear else _FEW_HESSIANS)
         anchors = dict.fromkeys(slow[int(np.argmin(np.abs(deviances - mark)))] for mark in marks)
-        return [(at, np.ones_like(searches[at].model.cells)) for at in anchors], None
+        cells = np.any([one.model.cells for one in searches], axis=0)
+        return [(at, cells) for at in anchors], None
 
     def _renew(
         self, searches: Sequence[_Search], found: Evaluation, curved: Sequence[tuple[int, Flags]], own: list[int] | None

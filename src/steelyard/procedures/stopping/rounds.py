@@ -38,7 +38,7 @@ _WORTH_SENDING_SECONDS = 1.0
 _GRACE_SECONDS = 0.05
 
 _ONLY = "speak only for the parts that were read"
-_UNSCREENED = f"The intervals {_ONLY}: a burst, a rare extreme, or a group or level elsewhere would be missed."
+_UNSCREENED = f"The figures {_ONLY}: a burst, a rare extreme, or a group or level elsewhere would be missed."
 _HEADS = f"Time allowed only the first rows of some row groups, which are no fair sample. The figures {_ONLY}."
 
 
