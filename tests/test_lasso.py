@@ -311,3 +311,11 @@ def test_it_offers_no_intervals(frame):
     for ask in (lambda: fit.test("x"), lambda: fit.predict(frame, interval="mean")):
         with pytest.raises(sy.SteelyardError, match="a penalised fit has none"):
             ask()
+
+
+def test_a_file_of_format_one_opens():
+    fit = sy.load(ROOT / "tests" / "saved" / "lasso-1.sy")
+    for place, penalty in enumerate(GLMNET["penalties"]):
+        wanted = {term: line[place] for term, line in GLMNET["logistic"]["path"].items()}
+        assert at(fit, penalty) == pytest.approx(wanted, abs=1e-5)
+    assert fit.predict(REFERENCE)["prediction"].mean() == pytest.approx(REFERENCE["event"].mean())

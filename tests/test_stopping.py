@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from datetime import timedelta
 from itertools import pairwise
 
@@ -233,7 +234,12 @@ def test_with_no_time_few_footers_are_read(large, tmp_path, monkeypatch):
     assert any(SPEAK_ONLY in note for note in found.notes)
 
 
-def test_what_cannot_be_sampled_is_read_whole_or_refused(large, tmp_path):
+def test_what_cannot_be_sampled_is_read_whole_or_refused(large, tmp_path, monkeypatch):
+    def never_ending(self):
+        while True:
+            self._resources.stop.check()
+            time.sleep(0.001)
+
     frame = large.select("y", text=pl.lit("two\nlines"))
     frame.write_csv(tmp_path / "quoted.csv")
     (tmp_path / "a.csv.gz").write_bytes(gzip.compress(frame.select("y").write_csv().encode(), 1))
@@ -241,7 +247,8 @@ def test_what_cannot_be_sampled_is_read_whole_or_refused(large, tmp_path):
     for data in (tmp_path / "quoted.csv", tmp_path / "a.csv.gz", frame.lazy()):
         assert_same_table(sy.estimate("mean(y)", data, time_limit="1h"), expected)
         assert_same_table(sy.estimate("mean(y)", data, margin="5%"), expected)
-        with pytest.raises(sy.SteelyardError, match=r"too short to read all the rows.*[Nn]o fair sample"):
+        with monkeypatch.context() as patch, pytest.raises(sy.SteelyardError, match=r"too short.*[Nn]o fair sample"):
+            patch.setattr(rounds._Rounds, "_read_all", never_ending)
             sy.estimate("mean(y)", data, time_limit=1e-6)
 
 

@@ -55,7 +55,8 @@ class Folds:
             return found, np.ones(len(found))
 
         if not self.timed:
-            listed = (yield from survey_population(table, self._marker.structure)).clusters
+            counted = {role: self.roles[role] for role in ("cluster", "frequency_weights") if role in self.roles}
+            listed = (yield from survey_population(table, Structure((), counted))).clusters
             if listed is None:
                 return self
             return replace(

@@ -255,5 +255,5 @@ def too_many_coefficients(count: int, rows: float, widths: dict[str, int]) -> St
     blame = f", {widths[widest]:,} of them for {quoted(widest)}" if widths[widest] > 2 else ""
     return SteelyardError(
         f"There are only {counted(rows, 'usable row')} for {count:,} coefficients{blame}. "
-        "Use fewer terms, or a penalised model such as sy.Lasso."
+        "Use fewer terms, or a penalised model such as the lasso, sy.Lasso."
     )
