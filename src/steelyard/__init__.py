@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 from steelyard.contracts.version import __version__ as __version__
 
 if TYPE_CHECKING:
+    from steelyard.models.robust.quantile import Quantile
+    from steelyard.models.robust.huber import Huber
     from steelyard.contracts.errors import SteelyardError
     from steelyard.models.glm.model import GLM
     from steelyard.models.penalised.lasso import Lasso
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from steelyard.verbs.simulate import simulate
 
 __all__ = [
+    "Quantile",
+    "Huber",
     "GLM",
     "Estimates",
     "Fit",
@@ -34,6 +38,8 @@ __all__ = [
 
 # Imported on first use, so that `steelyard --help` loads none of the numerical stack.
 _HOMES = {
+    "Quantile": "models.robust.quantile",
+    "Huber": "models.robust.huber",
     "GLM": "models.glm.model",
     "Lasso": "models.penalised.lasso",
     "PenalisedFit": "results.penalised",

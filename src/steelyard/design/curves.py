@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import polars as pl
@@ -26,6 +27,8 @@ class Polynomial:
     raw: bool = False
     centres: tuple[float, ...] = ()
     norms: tuple[float, ...] = ()
+
+    function: ClassVar[str] = "poly"
 
     @property
     def width(self) -> int:
@@ -77,6 +80,8 @@ class Spline:
     knots: tuple[float, ...] | None = None
     lower: float | None = None
     upper: float | None = None
+
+    function: ClassVar[str] = "bs"
 
     def columns(self, x: Floats) -> list[Floats]:
         order = self.degree + 1

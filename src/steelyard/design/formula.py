@@ -38,6 +38,8 @@ class Formula:
 
 def parse_formula(text: str, columns: Sequence[str], where: str, reserved: Collection[str] = ()) -> Formula:
     """`.` stands for every column that is neither in the outcome nor `reserved`."""
+    if not isinstance(text, str):
+        raise SteelyardError("A formula is text, such as 'y ~ x + z'.")
     if len(text) > MOST_CHARACTERS:
         raise SteelyardError(f"A formula may have {MOST_CHARACTERS:,} characters. Use `.` for all columns.")
     tildes = [token for token in _TOKEN.finditer(text.rstrip()) if token[1] == "~"]

@@ -5,6 +5,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
+
+from steelyard.contracts.arrays import Floats
 
 from steelyard.design.columns import Columns
 from steelyard.design.curves import Polynomial, Spline
@@ -21,6 +24,21 @@ def array(value: object, shape: tuple[int, ...], dtype: type = float) -> NDArray
     if not isinstance(value, np.ndarray) or value.shape != shape or value.dtype != np.dtype(dtype):
         raise ValueError("an array has the wrong shape or type")
     return np.require(value, requirements=["C", "W"])
+
+
+def matrix_to_record(matrix: Floats | sparse.csr_array | None) -> object:
+    if matrix is None or isinstance(matrix, np.ndarray):
+        return matrix
+    rows = sparse.csr_array(matrix)
+    return {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
+
+
+def matrix_from_record(record: Any, shape: tuple[int, int]) -> Floats | sparse.csr_array:
+    if not isinstance(record, dict):
+        return array(record, shape)
+    matrix = sparse.csr_array((record["data"], record["indices"], record["indptr"]), shape, float)
+    matrix.check_format(full_check=True)
+    return matrix
 
 
 def expression_to_record(expression: Expression) -> Record:

@@ -19,7 +19,7 @@ from steelyard.design.dropping import causes_of
 from steelyard.design.expression import Expression
 from steelyard.design.program import Program
 from steelyard.design.variables import Variable, as_labels
-from steelyard.design.weights import Weights, check_not_negative, checked_weights
+from steelyard.design.weights import Weights, check_not_negative, checked_weights, weighted
 from steelyard.kernels.device_matrix import on_device
 from steelyard.kernels.hashing import stable_keys
 from steelyard.kernels.keys import ABSENT
@@ -39,9 +39,20 @@ class Rows:
     weights: Weights
     clusters: Keys | None
     dropped: Counter[str]
+    positions: Keys | None = None
 
     def __len__(self) -> int:
         return len(self.y)
+
+    @property
+    def units(self) -> Keys | None:
+        """What is independent."""
+        return self.positions if self.clusters is None else self.clusters
+
+    @property
+    def weight(self) -> Floats:
+        """Of every kind together."""
+        return weighted(np.ones(len(self)), self.weights.all)
 
 
 def parse_roles(given: Mapping[str, object], source: Source) -> Roles:
@@ -81,7 +92,7 @@ class Encoder:
     roles: Roles
     check_outcome: Callable[[Floats], None]
     numbered: bool = False
-    """Whether rows are to have their positions in place of clusters."""
+    """Whether rows are to have their positions."""
     device: Device = HOST
     at_hand: bool = False
     """Whether the table is a sample in memory."""
@@ -135,8 +146,7 @@ class Encoder:
             usable &= labels.is_not_null().to_numpy()
 
         x, clusters = encoded.x, None if labels is None else stable_keys(labels)
-        if self.numbered:
-            clusters = frame.get_column(POSITION).to_numpy().view(np.uint64)
+        positions = frame.get_column(POSITION).to_numpy().view(np.uint64) if self.numbered else None
         dropped: Counter[str] = Counter()
         if not usable.all():
             zero_drops = [False] * split + [role in (*WEIGHT_ROLES, "exposure") for role in self.roles]
@@ -144,9 +154,9 @@ class Encoder:
             kept = np.flatnonzero(usable)
             x, y = x.take(kept), y[kept]
             offset, *weights = (None if values is None else values[kept] for values in (offset, *weights))
-            clusters = None if clusters is None else clusters[kept]
+            clusters, positions = (None if keys is None else keys[kept] for keys in (clusters, positions))
         self.check_outcome(y)
-        return Rows(x, y, offset, Weights(*weights), clusters, dropped)
+        return Rows(x, y, offset, Weights(*weights), clusters, dropped, positions)
 
     def _outcomes(self, series: pl.Series) -> Floats:
         if self.outcome.levels is None:

@@ -124,6 +124,11 @@ class Variable:
     def is_plain(self) -> bool:
         return not self.categorical and self.curve is None
 
+    @property
+    def function(self) -> str | None:
+        """The one that makes its columns, if it has several."""
+        return self.curve.function if self.curve else None
+
     @cached_property
     def identity(self) -> str:
         return repr((ast.dump(self.expression.tree), self.categorical, self.reference, self.curve))

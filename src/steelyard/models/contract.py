@@ -18,8 +18,9 @@ from steelyard.design.expression import Expression
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import Roles
 from steelyard.design.weights import Weights
-from steelyard.kernels.matrix import Matrix
+from steelyard.kernels.matrix import Layout, Matrix
 from steelyard.solvers.factorisation import Factorisation
+from steelyard.solvers.inverse import Square
 
 RESAMPLING = ("blb", "bootstrap", "subsampling", "m-out-of-n")
 INFERENCES = ("auto", "classical", "robust", "buckets", *RESAMPLING, "none")
@@ -35,6 +36,9 @@ class Capabilities:
     clusters: bool
     devices: tuple[str, ...] = ("cpu",)
     intervals: bool = True
+    terms: tuple[str, ...] = ()
+    """Which it takes of the kinds of term that need a penalty: s, rff, text and hash."""
+    plots: tuple[str, ...] = ("coefficients",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,11 +94,22 @@ class Gatherer(Protocol):
         """
 
 
+def gather(gatherer: Gatherer, curvature: Curvature, revisit: Revisit) -> Plan[Any]:
+    """For a model that gives its error bars a pass of their own."""
+    summary = gatherer.summary(curvature)
+    return None if summary is None else (yield from revisit(summary, "Finding error bars"))
+
+
 class Spread(Protocol):
     """The uncertainty of a fit, as a prediction needs it."""
 
     @property
     def residual_df(self) -> float: ...
+
+    @property
+    def df(self) -> Floats: ...
+
+    def standard_errors(self, basis: sparse.csr_array) -> Floats: ...
 
     def of_rows(self, x: Matrix) -> tuple[Floats, Floats]:
         """The standard error and degrees of freedom of each row's linear predictor."""
@@ -126,6 +141,14 @@ class Predictor(Protocol):
 
     @property
     def trained_on(self) -> Inputs: ...
+
+    @property
+    def layout(self) -> Layout:
+        """Of the fit's working coefficients."""
+
+    @property
+    def intervals(self) -> tuple[str, ...]:
+        """Those that it can give, if the fit has error bars."""
 
     def inputs(self, forecast: Forecast) -> Sequence[str]:
         """The columns that new rows must have."""
@@ -181,20 +204,13 @@ class Refit(Protocol):
         """Its values are changes in the working coefficients."""
 
 
-@dataclass(frozen=True, eq=False)
-class Path:
-    """A model at each of some penalties, of which one was chosen."""
+class Detail(Protocol):
+    """What one kind of fit has beyond its coefficients. It decides the class of the result."""
 
-    measures: Mapping[str, Floats]
-    coefficients: sparse.csr_array
-    """One line a penalty, and one column for each of the user's coefficients."""
-    scales: Floats
-    """The standard deviation of each of those columns."""
-    chosen: int
-    criterion: str
-    """The measure that chose it."""
-    how: str
-    frequencies: Floats | None
+    kind: ClassVar[str]
+
+    def to_record(self) -> dict[str, Any]:
+        """As a predictor's; but `from_record` is also given the predictor and the coefficients."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -212,7 +228,7 @@ class Fitted:
     rows_used: int
     dropped: dict[str, int]
     notes: list[str] = field(default_factory=list)
-    path: Path | None = None
+    detail: Detail | None = None
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -222,7 +238,7 @@ class Solution(Fitted):
     curvature: Curvature
     rows: float
     """Those that inform the fit, counting each as often as its frequency weight says."""
-    rank: int
+    rank: float
     dispersion: float | None
     """None where the family fixes it at one."""
     cautious_dispersion: float
@@ -230,7 +246,11 @@ class Solution(Fitted):
     gathered: Any
     revisit: Revisit
     refit: Refit | None
-    """None if some coefficient is infinite."""
+    """None if some coefficient is infinite, or the model cannot be resampled."""
+    extra_meat: Square | None = None
+    """What the rows' scores leave out of the variance of their sum."""
+    doubt: str | None = None
+    """Why no coefficient has an interval."""
 
 
 class Recipe(Protocol):

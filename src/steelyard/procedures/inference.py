@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -32,6 +33,17 @@ class Inference:
 
     def allowed_drift(self, leverage: float, gathered: Any = None) -> float:
         return math.inf
+
+    def assess(self, solution: Solution) -> Plan[Uncertainty | None]:
+        """The error bars, with whatever the model knows of them that its scores do not show."""
+        uncertainty, doubt = (yield from self.finish(solution)), solution.doubt
+        if uncertainty is None:
+            return None
+        if solution.rows == solution.rank and (solution.dispersion is not None or solution.gathered):
+            doubt = "there are as many coefficients as rows, so its error is unknown"
+        if doubt:
+            uncertainty = replace(uncertainty, withheld=dict.fromkeys(solution.coefficients.columns.tolist(), doubt))
+        return uncertainty if solution.extra_meat is None else uncertainty.plus(solution.extra_meat)
 
     def finish(self, solution: Solution) -> Plan[Uncertainty | None]:
         yield from ()

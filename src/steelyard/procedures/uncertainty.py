@@ -1,7 +1,7 @@
 """What an inference leaves behind: enough for any interval or test, and nothing about single rows."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from scipy import sparse
@@ -9,7 +9,7 @@ from scipy import sparse
 from steelyard.contracts.arrays import Flags, Floats
 from steelyard.kernels.matrix import Matrix
 from steelyard.models.contract import Solution
-from steelyard.solvers.inverse import Sandwich
+from steelyard.solvers.inverse import Sandwich, Square
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,14 @@ class Uncertainty:
     withheld: Mapping[int, str] = field(default_factory=dict)
     clusters: int | None = None
     """Or replicates: given where the covariance is made of few enough parts to be noisy in every direction."""
+
+    def plus(self, meat: Square) -> "Uncertainty":
+        """With more in every sandwich that has a filling."""
+
+        def filled(one: Sandwich) -> Sandwich:
+            return one if one.meat is None else replace(one, meat=one.meat + meat / one.scale)
+
+        return replace(self, covariance=filled(self.covariance), cautious=tuple(map(filled, self.cautious)))
 
     def standard_errors(self, basis: sparse.csr_array) -> Floats:
         variances = self.covariance.variances(basis)

@@ -72,8 +72,9 @@ def intervals(title: str, labels: Sequence[str], panels: Mapping[str, Floats]) -
     for panel, (estimates, lower, upper) in zip(axes, panels.values(), strict=False):
         given = np.isfinite(lower) | np.isfinite(upper)
         panel.hlines(places, np.fmin(lower, estimates), np.fmax(upper, estimates), _INK)
-        panel.plot(estimates[given], places[given], "o", color=_INK, markersize=4)
-        if (bare := ~given & np.isfinite(estimates)).any():
+        solid = given | ~given.any()
+        panel.plot(estimates[solid], places[solid], "o", color=_INK, markersize=4)
+        if (bare := ~given & np.isfinite(estimates)).any() and given.any():
             panel.plot(estimates[bare], places[bare], "o", color=_ACCENT, fillstyle="none", label="no interval")
         for edge, limits, head in zip(panel.get_xlim(), (lower, upper), "<>", strict=True):
             if (open_ := given & np.isnan(limits)).any():

@@ -35,7 +35,7 @@ class Printout:
             padding = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
             cells = [row[0] + padding[0], *(pad + cell for pad, cell in zip(padding[1:], row[1:], strict=True))]
             table.append("   ".join(cells).rstrip())
-        after = [*self.footing, *(f"! {note}" for note in self.notes)]
+        after = [*filter(None, self.footing), *(f"! {note}" for note in self.notes)]
         return "\n".join([*map(printable, self.heading), "", *table, *[""] * bool(after), *map(printable, after)])
 
     def html(self) -> str:

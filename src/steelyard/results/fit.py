@@ -1,11 +1,12 @@
 """The result of `sy.fit`."""
 
+import math
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 import polars as pl
@@ -15,7 +16,9 @@ from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, listed, require_choice
 from steelyard.design.columns import Coefficients
 from steelyard.design.filtered import Filtered
-from steelyard.models.contract import Forecast, Predictor
+from steelyard.models.contract import Fitted, Forecast, Predictor
+from steelyard.design.rows import Roles
+from steelyard.design.dropping import with_filtered
 from steelyard.procedures.hypotheses import parse_hypothesis, wald
 from steelyard.procedures.options import check_confidence
 from steelyard.procedures.stopping.reading import Reading
@@ -28,7 +31,10 @@ from steelyard.results.tables import estimate_table, exponentiated
 from steelyard.results.test import Test
 from steelyard.sources.opening import as_source
 
-_SHOWN = {"r_squared": "R-squared", "deviance": "deviance", "aic": "AIC", "bic": "BIC"}
+if TYPE_CHECKING:
+    from steelyard.report.plots import Figure
+
+_SHOWN = {"scale": "Scale", "pseudo_r_squared": "Pseudo R-squared", "r_squared": "R-squared", "deviance": "deviance", "aic": "AIC", "bic": "BIC"}
 _Path = str | os.PathLike[str]
 
 
@@ -46,6 +52,20 @@ class Account:
     confidence: float
     reading: Reading | None = None
 
+    @classmethod
+    def of(cls, fitted: Fitted, roles: Roles, rows_read: int, confidence: float) -> "Account":
+        statistics = fitted.statistics.items()
+        return cls(
+            title=fitted.title,
+            options={role: expression.text for role, expression in roles.items() if role != "cluster"},
+            rows_read=rows_read,
+            rows_used=fitted.rows_used,
+            dropped=with_filtered(fitted.dropped, rows_read, fitted.rows_used),
+            statistics={name: float(v) if v is not None and math.isfinite(v) else None for name, v in statistics},
+            notes=fitted.notes,
+            confidence=confidence,
+        )
+
 
 def _statistic(name: str, doc: str) -> property:
     return property(lambda fit: fit.statistics.get(name), doc=doc)
@@ -62,7 +82,10 @@ class Fit(MaybePartial):
     _basis: sparse.csr_array
     _inestimable: Mapping[int, str]
     _uncertainty: Uncertainty | None
+    _detail: Any = None
     _inputs: Sequence[str | Path] = ()
+
+    _PLOTS: ClassVar[tuple[str, ...]] = ("coefficients",)
 
     deviance = _statistic("deviance", "For least squares, the residual sum of squares.")
     null_deviance = _statistic("null_deviance", "Of the model with a constant and the offset only.")
@@ -157,7 +180,7 @@ class Fit(MaybePartial):
 
     def _needs_errors(self, purpose: str) -> Uncertainty:
         if self._uncertainty is None:
-            raise SteelyardError(f"{purpose} needs error bars, but this fit was made with inference='none'.")
+            raise SteelyardError(f"{purpose} needs error bars, but this fit has none: it was made with inference='none', or its model gives none.")
         return self._uncertainty
 
     def test(self, hypothesis: str | Sequence[str]) -> Test:
@@ -225,9 +248,41 @@ class Fit(MaybePartial):
         if interval is not None:
             require_choice("interval", interval, ("mean", "prediction"))
             self._needs_errors("An interval")
+            if interval not in self._predictor.intervals:
+                other = "".join(f" Use interval={one!r}." for one in self._predictor.intervals)
+                raise SteelyardError(f"This kind of model has no {interval} interval.{other}")
         forecast = Forecast(interval, self._level(confidence), unseen)
         kept = [keep] if isinstance(keep, str) else list(keep)
         return Predictions(self._predictor, self._uncertainty, forecast, kept, memory_limit)
+
+    def plot(self, kind: str | None = None, *, output: _Path | None = None) -> "Figure":
+        """A Matplotlib figure. Every fit has the kind "coefficients"; some have others, and show one by default."""
+        from steelyard.report import plots
+
+        kind = self._PLOTS[0] if kind is None else kind
+        require_choice("kind of plot", kind, self._PLOTS)
+        figure = self._figure(kind)
+        if output is not None:
+            plots.save(figure, output, self._inputs)
+        return figure
+
+    def _figure(self, kind: str) -> "Figure":
+        from steelyard.report import plots
+
+        table, title = self._shown(), self._account.title
+        slopes = table.filter(~pl.col("term").str.contains("(^|: )Intercept$"))
+        table = slopes if slopes.height else table
+        title += f" (the first {plots.MOST_LINES} of {table.height:,})" * (table.height > plots.MOST_LINES)
+        marks = table[: plots.MOST_LINES].select("estimate", "lower", "upper").to_numpy().T
+        return plots.intervals(title, table["term"][: plots.MOST_LINES].to_list(), {"": marks})
+
+    def _shown(self, exp: bool = False) -> pl.DataFrame:
+        """The lines of the table that a printout or a plot has."""
+        return self.table(exp)
+
+    def _more_tables(self) -> dict[str, pl.DataFrame]:
+        """What else the command line's JSON holds."""
+        return {}
 
     def save(self, path: _Path) -> None:
         """Write one file that `sy.load` reads back. It holds no rows and no code."""
@@ -252,7 +307,7 @@ class Fit(MaybePartial):
             footing.append(
                 f"Reference levels: {', '.join(f'{name} = {level}' for name, level in self.references.items())}"
             )
-        rows = estimate_rows(self.table(exp), "exp(estimate)" if exp else "estimate")
+        rows = estimate_rows(self._shown(exp), "exp(estimate)" if exp else "estimate")
         return Printout(heading, rows, footing, self._cautions())
 
     def __repr__(self) -> str:

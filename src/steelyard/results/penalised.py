@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, require_choice
-from steelyard.models.contract import Path
+from steelyard.models.penalised.path import Path
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.report import numbers
 from steelyard.report.printout import Printout, estimate_rows
@@ -17,7 +17,6 @@ from steelyard.results.fit import Fit
 if TYPE_CHECKING:
     from steelyard.report.plots import Figure
 
-PLOTS = ("path", "error")
 _CRITERIA = {"cv_error": "cross-validated mean deviance", "aic": "AIC", "bic": "BIC", "cp": "Cp"}
 _NO_INTERVALS = "intervals that ignore the shrinking and the choice of terms would be wrong"
 
@@ -26,7 +25,11 @@ _NO_INTERVALS = "intervals that ignore the shrinking and the choice of terms wou
 class PenalisedFit(Fit):
     """A fit at one penalty, with the path from which that was chosen."""
 
-    _path: Path = field(kw_only=True)
+    _PLOTS = ("path", "error", "coefficients")
+
+    @property
+    def _path(self) -> Path:
+        return self._detail
 
     @property
     def penalty(self) -> float:
@@ -57,11 +60,11 @@ class PenalisedFit(Fit):
             )
         return pl.DataFrame({"term": self._coefficients.names, "frequency": self._path.frequencies})[1:]
 
-    def plot(self, kind: str = "path", *, output: str | os.PathLike[str] | None = None) -> "Figure":
-        """A Matplotlib figure of the coefficients' "path", or of the "error" by which the penalty was chosen."""
+    def _figure(self, kind: str) -> "Figure":
         from steelyard.report import plots
 
-        require_choice("kind of plot", kind, PLOTS)
+        if kind == "coefficients":
+            return super()._figure(kind)
         path, title = self._path, f"{self._account.title}. Penalty: {self._path.how}"
         penalties = path.measures["penalty"]
         if len(penalties) < 2:
@@ -72,9 +75,10 @@ class PenalisedFit(Fit):
         else:
             scores, errors = path.measures[path.criterion], path.measures.get("cv_std_error")
             figure = plots.error_curve(title, _CRITERIA[path.criterion], penalties, scores, errors, path.chosen)
-        if output is not None:
-            plots.save(figure, output, self._inputs)
         return figure
+
+    def _more_tables(self) -> dict[str, pl.DataFrame]:
+        return {"path": self.path(), "frequencies": self.frequencies() if self.has_frequencies else pl.DataFrame()}
 
     def _needs_errors(self, purpose: str) -> Uncertainty:
         raise SteelyardError(f"{purpose} needs error bars, and a penalised fit has none: {_NO_INTERVALS}.")

@@ -11,17 +11,14 @@ from scipy import sparse
 
 from steelyard.contracts.archive import damaged, read_archive, write_archive
 from steelyard.design.columns import Coefficients
-from steelyard.design.records import array
+from steelyard.design.records import array, matrix_from_record, matrix_to_record
 from steelyard.kernels.matrix import Layout
-from steelyard.models.contract import Path as PenaltyPath
-from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.procedures.stopping.reading import Reading
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
-from steelyard.results.penalised import PenalisedFit
+from steelyard.results.kinds import PREDICTORS, RESULTS, result_class
 from steelyard.solvers.inverse import Inverse, Sandwich, Square
 
-_PREDICTORS = {kind.kind: kind for kind in (GLMPredictor,)}
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:
@@ -32,12 +29,12 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         "predictor": fit._predictor.to_record(),
         "coefficients": asdict(fit._coefficients),
         "working": fit._working,
-        "basis": _square_to_record(basis),
+        "basis": matrix_to_record(basis),
         "inestimable": fit._inestimable,
         "uncertainty": spread and _uncertainty_to_record(spread),
     }
-    if isinstance(fit, PenalisedFit):
-        record["path"] = vars(fit._path) | {"coefficients": _square_to_record(fit._path.coefficients)}
+    if fit._detail:
+        record[fit._detail.kind] = fit._detail.to_record()
     write_archive(record, path, fit._inputs)
 
 
@@ -55,34 +52,23 @@ def load(path: str | os.PathLike[str]) -> Fit:
 
 
 def _from_record(record: dict[str, Any]) -> Fit:
-    predictor = _PREDICTORS[record["model"]].from_record(record["predictor"])
-    layout = predictor.design.columns.layout
+    predictor = PREDICTORS[record["model"]].from_record(record["predictor"])
+    layout = predictor.layout
     width = layout.width
     coefficients = Coefficients(**record["coefficients"])
     array(coefficients.columns, (len(coefficients.terms),), np.int64)
     reading = record["account"].get("reading")
-    result = partial(PenalisedFit, _path=_path(record["path"], len(coefficients.names))) if "path" in record else Fit
-    return result(
+    details = (one.from_record(record[one.kind], predictor, coefficients) for one in RESULTS if one.kind in record)
+    detail = next(details, None)
+    return result_class(detail)(
         Account(**record["account"] | {"reading": reading and Reading(**reading)}),
         predictor,
         coefficients,
         array(record["working"], (width,)),
-        sparse.csr_array(_square(record["basis"], width)),
+        sparse.csr_array(matrix_from_record(record["basis"], (width, width))),
         _by_column(record["inestimable"]),
         None if record["uncertainty"] is None else _uncertainty(record["uncertainty"], layout),
-    )
-
-
-def _path(record: dict[str, Any], terms: int) -> PenaltyPath:
-    steps = len(record["measures"]["penalty"])
-    return PenaltyPath(
-        {name: array(line, (steps,)) for name, line in record["measures"].items()},
-        sparse.csr_array(_square(record["coefficients"], terms, steps)),
-        array(record["scales"], (terms,)),
-        range(steps)[record["chosen"]],
-        str(record["criterion"]),
-        str(record["how"]),
-        None if record["frequencies"] is None else array(record["frequencies"], (terms,)),
+        detail,
     )
 
 
@@ -90,24 +76,9 @@ def _by_column(notes: dict[str, str]) -> dict[int, str]:
     return {int(column): note for column, note in notes.items()}
 
 
-def _square_to_record(square: Square | None) -> object:
-    if square is None or isinstance(square, np.ndarray):
-        return square
-    rows = sparse.csr_array(square)
-    return {"data": rows.data, "indices": rows.indices, "indptr": rows.indptr}
-
-
-def _square(record: Any, width: int, height: int | None = None) -> Square:
-    if not isinstance(record, dict):
-        return array(record, (width, width))
-    square = sparse.csr_array((record["data"], record["indices"], record["indptr"]), (height or width, width), float)
-    square.check_format(full_check=True)
-    return square
-
-
 def _uncertainty_to_record(uncertainty: Uncertainty) -> dict[str, Any]:
     def sandwich(covariance: Sandwich) -> dict[str, Any]:
-        return {"meat": _square_to_record(covariance.meat), "scale": np.array(covariance.scale)}
+        return {"meat": matrix_to_record(covariance.meat), "scale": np.array(covariance.scale)}
 
     bread = uncertainty.covariance.bread
     return vars(uncertainty) | {
@@ -122,7 +93,8 @@ def _uncertainty(record: dict[str, Any], layout: Layout) -> Uncertainty:
     bread = Inverse(layout, array(root, (width, root.shape[-1])), array(record["bread"]["tail"], (width,)))
 
     def sandwich(saved: dict[str, Any]) -> Sandwich:
-        return Sandwich(bread, None if saved["meat"] is None else _square(saved["meat"], width), float(saved["scale"]))
+        meat = None if saved["meat"] is None else matrix_from_record(saved["meat"], (width, width))
+        return Sandwich(bread, meat, float(saved["scale"]))
 
     return Uncertainty(
         method=record["method"],

@@ -28,7 +28,7 @@ from steelyard.procedures.stopping.sampling import Sampled
 from steelyard.procedures.stopping.screening import Watch
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
-from steelyard.results.penalised import PenalisedFit
+from steelyard.results.kinds import result_class
 from steelyard.verbs.scan import scan
 
 _FIRST_ROWS = 20_000
@@ -147,15 +147,15 @@ def _attempt(
     if uncertainty and isinstance(source, Sampled):
         uncertainty = reduce(pooled_uncertainty, [other for _, other in others if other], uncertainty)
         uncertainty = replace(uncertainty, method=f"errors {source.method(roles)}")
-    result = Fit if fitted.path is None else partial(PenalisedFit, _path=fitted.path)
-    return result(
-        _account(fitted, recipe.roles, sum(table.part_rows), options.confidence),
+    return result_class(fitted.detail)(
+        Account.of(fitted, recipe.roles, sum(table.part_rows), options.confidence),
         fitted.predictor,
         fitted.coefficients,
         fitted.estimates,
         fitted.basis,
         fitted.withheld,
         uncertainty,
+        fitted.detail,
         tuple(source.paths),
     )
 
@@ -194,22 +194,4 @@ def _plan(
     solution = yield from recipe.plan(table, procedure, workspace, seed)
     if not isinstance(solution, Solution):
         return solution, None
-    uncertainty = yield from procedure.finish(solution)
-    if uncertainty and solution.rows == solution.rank and (solution.dispersion is not None or solution.gathered):
-        reason = "there are as many coefficients as rows, so its error is unknown"
-        uncertainty = replace(uncertainty, withheld=dict.fromkeys(solution.coefficients.columns.tolist(), reason))
-    return solution, uncertainty
-
-
-def _account(solution: Fitted, roles: Roles, rows_read: int, confidence: float) -> Account:
-    statistics = solution.statistics.items()
-    return Account(
-        title=solution.title,
-        options={role: expression.text for role, expression in roles.items() if role != "cluster"},
-        rows_read=rows_read,
-        rows_used=solution.rows_used,
-        dropped=with_filtered(solution.dropped, rows_read, solution.rows_used),
-        statistics={name: float(v) if v is not None and math.isfinite(v) else None for name, v in statistics},
-        notes=solution.notes,
-        confidence=confidence,
-    )
+    return solution, (yield from procedure.assess(solution))

@@ -50,7 +50,7 @@ def scores_of(rows: Rows, terms: Terms, family: Family) -> Scores:
     # Precision weights have no scale of their own, so they say nothing of how rare an event is.
     kurtosis = family.kurtosis(terms.information) if weights.precision is None else None
     score, information = weighted(terms.score, weights.each), weighted(terms.information, weights.each)
-    return Scores(rows.x, score, information, weights, rows.clusters, kurtosis)
+    return Scores(rows.x, score, information, weights, rows.units, kurtosis)
 
 
 class NullSums:

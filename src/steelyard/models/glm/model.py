@@ -66,8 +66,6 @@ class GLM:
     )
 
     def __post_init__(self) -> None:
-        if not isinstance(self.formula, str):
-            raise SteelyardError("A formula is text, such as 'y ~ x + z'.")
         self._family()
 
     def _family(self) -> Family:
@@ -97,11 +95,10 @@ class GLM:
             family = replace(family, theta=float(self.theta))
         return family
 
-    def parsed(self, source: Source, roles: Roles) -> GLMRecipe:
+    def parsed(self, source: Source, roles: Roles, model: Any = None) -> GLMRecipe:
+        """`model` is one that has borrowed these options."""
         own = {"offset": self.offset, "exposure": self.exposure}
-        roles = {**parse_roles(own, source), **roles}
-        formula = parse_formula(self.formula, source.columns, source.label, columns_of(roles.values()))
-        return GLMRecipe(self.formula, formula, self._family(), roles)
+        return GLMRecipe.parse(model or self, self._family(), source, {**parse_roles(own, source), **roles})
 
     def recipe(self, source: Source, roles: Roles) -> "_Recipe":
         parsed = self.parsed(source, roles)
@@ -116,11 +113,7 @@ class _Recipe(GLMRecipe):
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Solution]:
         prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)
-        columns = prepared.encoder.design.columns
-        coefficients = np.zeros(columns.layout.width)
-        if columns.has_constant and prepared.glimpse:
-            coefficients[0] = null_intercept(prepared.glimpse, self.family)
-        search = Search(prepared.encoder, State(self.family, coefficients), gatherer, self.estimates_theta)
+        search = Search(prepared, self.family, gatherer, self.estimates_theta)
         final = yield from search.run(prepared.sample)
         null_deviance = yield from search.null.finish(search.encoder.view, final.state.family)
         return self._solution(search, final, null_deviance)
@@ -140,8 +133,6 @@ class _Recipe(GLMRecipe):
         withheld = dict.fromkeys(
             separated, "separation: some outcomes are predicted perfectly, so there is no finite estimate"
         )
-        dropped = search.coefficients.columns[~search.active[search.coefficients.columns]].tolist()
-        withheld |= dict.fromkeys(dropped, "dropped: earlier terms determine it, exactly or very nearly")
         return Solution(
             title=f"{state.family.title}: {self.shown}",
             predictor=self.predictor(encoder, state, census.occupied, cautious),
@@ -149,7 +140,7 @@ class _Recipe(GLMRecipe):
             estimates=state.coefficients,
             basis=search.basis,
             curvature=Curvature(final.factors, search.basis),
-            withheld=withheld,
+            withheld=withheld | search.left_out,
             rows=census.rows - final.evaluation.set_aside[0],
             rank=final.factors.rank,
             dispersion=dispersion,

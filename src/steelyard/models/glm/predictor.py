@@ -18,7 +18,7 @@ from steelyard.design.program import Program
 from steelyard.design.rows import Roles, columns_of, total_offset
 from steelyard.design.weights import check_not_negative
 from steelyard.kernels.keys import ABSENT
-from steelyard.kernels.matrix import Matrix
+from steelyard.kernels.matrix import Layout, Matrix
 from steelyard.models.contract import Forecast, Spread, critical_value
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.families import FAMILIES, Gaussian
@@ -36,9 +36,18 @@ class GLMPredictor:
     """The stored columns that had training rows."""
     roles: Roles
     dispersion: float
+    """NaN if nothing is known of a new outcome's spread."""
     trained_on: Inputs
 
     kind: ClassVar[str] = "glm"
+
+    @property
+    def layout(self) -> Layout:
+        return self.design.columns.layout
+
+    @property
+    def intervals(self) -> tuple[str, ...]:
+        return ("mean",) if np.isnan(self.dispersion) else ("mean", "prediction")
 
     def _roles_for(self, forecast: Forecast) -> Roles:
         # A new outcome's variance depends on its weight, where the family has a dispersion to divide.

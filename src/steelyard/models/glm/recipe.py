@@ -2,21 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import polars as pl
 
 from steelyard.contracts.arrays import Flags
-from steelyard.contracts.errors import listed, quoted
-from steelyard.contracts.source import Intent, Schema
+from steelyard.contracts.errors import SteelyardError, listed, quoted
+from steelyard.contracts.source import Intent, Schema, Source
 from steelyard.design.columns import Coefficients
 from steelyard.design.expression import Expression
-from steelyard.design.formula import Formula
+from steelyard.design.formula import Formula, parse_formula
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import Encoder, Roles, columns_of
 from steelyard.design.values import unit_note
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.families import Binomial, Family
 from steelyard.models.glm.predictor import PREDICTION_ROLES, GLMPredictor
+
+_SPARSE_TAKERS = "Its many columns need sy.Lasso, sy.SVM, sy.NaiveBayes or sy.Online."
+_TAKERS = {
+    "s": "Use sy.GLM, or a spline of fixed size such as bs(x, df=6).",
+    "rff": "Its features need the penalty of sy.GLM, sy.Lasso or sy.SVM.",
+    "text": _SPARSE_TAKERS,
+    "hash": _SPARSE_TAKERS,
+}
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,16 @@ class GLMRecipe:
     formula: Formula
     family: Family
     roles: Roles
+
+    @classmethod
+    def parse(cls, model: Any, family: Family, source: Source, roles: Roles, **more: Any) -> Self:
+        formula = parse_formula(model.formula, source.columns, source.label, columns_of(roles.values()))
+        for variable in formula.variables:
+            if variable.function in _TAKERS and variable.function not in model.capabilities.terms:
+                raise SteelyardError(
+                    f"{type(model).__name__} cannot fit {quoted(variable.name)}. {_TAKERS[variable.function]}"
+                )
+        return cls(model.formula, formula, family, roles, **more)
 
     @property
     def shown(self) -> str:

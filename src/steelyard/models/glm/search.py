@@ -15,7 +15,9 @@ from steelyard.design.weights import weighted
 from steelyard.models.contract import Curvature, Gatherer
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.evaluation import Evaluation, Probe, State
-from steelyard.models.glm.null import NullFit
+from steelyard.models.glm.null import NullFit, null_intercept
+from steelyard.models.glm.preparation import Prepared
+from steelyard.models.glm.families import Family
 from steelyard.models.glm.pilot import pilot, sharpened
 from steelyard.models.glm.steps import Iterate, iterate_at, objective
 from steelyard.solvers.factorisation import Factorisation, independent_in_order
@@ -47,8 +49,11 @@ class Search:
     _observed: Factorisation
     _rows_just_set_aside: bool
 
-    def __init__(self, encoder: Encoder, null_start: State, gatherer: Gatherer, theta: bool) -> None:
-        self.encoder = encoder
+    def __init__(self, prepared: Prepared, family: Family, gatherer: Gatherer, theta: bool = False) -> None:
+        self.encoder = encoder = prepared.encoder
+        null_start = State(family, np.zeros(encoder.design.columns.layout.width))
+        if encoder.design.columns.has_constant and prepared.glimpse:
+            null_start.coefficients[0] = null_intercept(prepared.glimpse, family)
         self.null = NullFit(null_start.coefficients[0], encoder.design.columns.has_constant)
         self.passes = 0
         self._null_start = null_start
@@ -60,7 +65,7 @@ class Search:
 
     def run(self, sample: Encoder | None) -> Plan[Iterate]:
         start = (yield from pilot(sample, self._null_start, self._theta)) if sample else self._null_start
-        point = yield from self._begin(start)
+        point = yield from self.begin(start)
         if start.family.is_linear:
             point = replace(point, rate=0.0)
         elif sample and sample.design is self.encoder.design:
@@ -74,6 +79,12 @@ class Search:
                 f"The fit did not converge in {MOST_EVALUATIONS} passes. Look for extreme values in the outcome "
                 "and predictors, or choose another family or link."
             ) from None
+
+    @property
+    def left_out(self) -> dict[int, str]:
+        """The coefficients that have no column of their own, and why."""
+        dropped = self.coefficients.columns[~self.active[self.coefficients.columns]].tolist()
+        return dict.fromkeys(dropped, "dropped: earlier terms determine it, exactly or very nearly")
 
     def _evaluate(self, probe: Probe) -> Plan[Evaluation]:
         self.passes += 1
@@ -90,8 +101,9 @@ class Search:
     def _probe(self, state: State) -> Probe:
         return Probe(state, self._layout, theta=self._theta)
 
-    def _begin(self, start: State) -> Plan[Iterate]:
+    def begin(self, start: State | None = None) -> Plan[Iterate]:
         """The first pass, which also settles which columns get a coefficient."""
+        start = start or self._null_start
         first = yield from self._evaluate(replace(self._probe(start), census=True))
         assert first.census and first.null and first.gram
         self.census = census = first.census
@@ -144,7 +156,7 @@ class Search:
         width = self._layout.dense
         triangle = yield from summarise_as(
             self.encoder.view,
-            lambda rows: (rows.x.dense.array(), weighted(np.ones(len(rows)), rows.weights.all)),
+            lambda rows: (rows.x.dense.array(), rows.weight),
             lambda: Triangle(width),
             "Telling similar columns apart",
         )

@@ -26,7 +26,6 @@ class Dealt:
 
     @cached_property
     def view(self) -> View[Block]:
-        """The encoder's rows have their positions in place of clusters."""
         own = self.encoder.view
         columns = tuple(dict.fromkeys([*own.columns, *self.folds.columns]))
         copies = self.folds.cells if self.folds.divides_rows else 1
@@ -34,20 +33,19 @@ class Dealt:
 
     def _prepare(self, frame: pl.DataFrame) -> Block:
         rows, cells = self.encoder.prepare(frame), self.folds.cell_of(frame)
-        assert rows.clusters is not None
+        assert rows.positions is not None
         if len(rows) < frame.height:
-            cells = cells[np.searchsorted(frame.get_column(POSITION).to_numpy(), rows.clusters.view(np.int64))]
+            cells = cells[np.searchsorted(frame.get_column(POSITION).to_numpy(), rows.positions.view(np.int64))]
         if not self.folds.divides_rows or rows.weights.frequency is None:
             return rows, cells
-        copies = self.folds.copies(rows.clusters, rows.weights.frequency, cells)
+        copies = self.folds.copies(rows.positions, rows.weights.frequency, cells)
         own, places = np.nonzero(copies)
         offset, precision, sampling = (
             None if line is None else line[own] for line in (rows.offset, rows.weights.precision, rows.weights.sampling)
         )
         weights, own = Weights(copies[own, places], precision, sampling), np.ascontiguousarray(own)
-        return Rows(rows.x.take(own), rows.y[own], offset, weights, rows.clusters[own], rows.dropped), places.astype(
-            np.uint32
-        )
+        divided = Rows(rows.x.take(own), rows.y[own], offset, weights, None, rows.dropped, rows.positions[own])
+        return divided, places.astype(np.uint32)
 
 
 def gaps(rows: Rows, centre: float) -> Floats:

@@ -33,8 +33,8 @@ class CellCensus:
     def update(self, block: Block) -> None:
         rows, cells = block
         self.census.update(rows)
-        assert rows.clusters is not None
-        self.rows_used += int(np.count_nonzero(np.diff(rows.clusters))) + bool(len(rows))
+        assert rows.positions is not None
+        self.rows_used += int(np.count_nonzero(np.diff(rows.positions))) + bool(len(rows))
         centred = gaps(rows, self._centre)
         loops.add_by_code(cells, weighted(centred, rows.weights.all), self.sums)
         loops.add_by_code(cells, weighted(centred * centred, rows.weights.all), self.squares)

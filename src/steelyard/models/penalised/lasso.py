@@ -68,7 +68,7 @@ class Lasso:
     standardize: bool = True
     frequencies: bool = True
 
-    capabilities: ClassVar[Capabilities] = Capabilities(("auto", "none"), WEIGHT_ROLES, clusters=True, intervals=False)
+    capabilities: ClassVar[Capabilities] = Capabilities(("auto", "none"), WEIGHT_ROLES, clusters=True, intervals=False, plots=("path", "error", "coefficients"))
 
     def __post_init__(self) -> None:
         self._glm()
@@ -129,7 +129,7 @@ class Lasso:
             raise SteelyardError(
                 f"rule={self.rule!r} needs all the rows, independent and without sampling weights. Use another rule."
             )
-        recipe = self._glm().parsed(source, {**roles, **own})
+        recipe = self._glm().parsed(source, {**roles, **own}, self)
         if () not in recipe.formula.terms:
             raise SteelyardError("A penalised model needs its intercept. Remove the - 1 or + 0.")
         if isinstance(recipe.family, NegativeBinomial) and self.theta is None:

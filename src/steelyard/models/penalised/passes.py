@@ -43,7 +43,7 @@ class Evaluation:
     def update(self, block: Block) -> None:
         (rows, cells), probe = block, self._probe
         x = rows.x.select(probe.dense)
-        panel, weights = _panel(x), weighted(np.ones(len(rows)), rows.weights.all)
+        panel, weights = _panel(x), rows.weight
         whole = _panel(rows.x) if probe.everywhere else panel
         models, sets = [model for model, _ in probe.curved], probe.sets.astype(float)
         curvatures = np.empty((len(models), len(rows)))
@@ -80,7 +80,7 @@ class CellSpread:
 
     def update(self, block: Block) -> None:
         rows, cells = block
-        weights = weighted(np.ones(len(rows)), rows.weights.all)
+        weights = rows.weight
         rows.x.add_group_sums(weights, cells, self.sums)
         rows.x.squared().add_group_sums(weights, cells, self.squares)
 

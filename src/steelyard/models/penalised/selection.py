@@ -19,7 +19,8 @@ from steelyard.design.folds import Folds
 from steelyard.design.rows import Encoder
 from steelyard.design.survey import Survey
 from steelyard.design.variables import Variable
-from steelyard.models.contract import Fitted, Path
+from steelyard.models.contract import Fitted
+from steelyard.models.penalised.path import Path
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.null import null_intercept
 from steelyard.models.glm.preparation import check_width, learn_outcome
@@ -254,7 +255,7 @@ class Selection:
             rows_used=whole.cells.rows_used,
             dropped=dict(census.dropped),
             notes=notes,
-            path=Path(measures, lines, scales, chosen, criterion, self._how(), frequencies),
+            detail=Path(measures, lines, scales, chosen, criterion, self._how(), frequencies),
         )
 
     def _how(self) -> str:

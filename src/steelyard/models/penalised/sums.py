@@ -35,7 +35,7 @@ class _CellSums:
 
     def update(self, block: Block) -> None:
         rows, cells = block
-        weights = weighted(np.ones(len(rows)), rows.weights.all)
+        weights = rows.weight
         pulls = gaps(rows, self._centre) * weights
         order, starts = order_by(cells, len(self.grams))
         ordered, weights, pulls = rows.x.take(order), weights[order], pulls[order]

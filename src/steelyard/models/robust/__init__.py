@@ -1,0 +1,1 @@
+"""Regressions that outliers cannot sway."""

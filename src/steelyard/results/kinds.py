@@ -1,0 +1,15 @@
+"""Every kind of predictor and of detail, by the name under which it is saved; and the class of result for each."""
+
+from typing import Any
+
+from steelyard.models.glm.predictor import GLMPredictor
+from steelyard.models.penalised.path import Path
+from steelyard.results.fit import Fit
+from steelyard.results.penalised import PenalisedFit
+
+PREDICTORS: dict[str, Any] = {kind.kind: kind for kind in (GLMPredictor,)}
+RESULTS: dict[Any, type[Fit]] = {Path: PenalisedFit}
+
+
+def result_class(detail: object) -> type[Fit]:
+    return RESULTS.get(type(detail), Fit)
