@@ -6,28 +6,33 @@ from typing import TYPE_CHECKING, Any
 from steelyard.contracts.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from steelyard.models.robust.quantile import Quantile
-    from steelyard.models.robust.huber import Huber
     from steelyard.contracts.errors import SteelyardError
     from steelyard.models.glm.model import GLM
     from steelyard.models.penalised.lasso import Lasso
+    from steelyard.models.robust.huber import Huber
+    from steelyard.models.robust.quantile import Quantile
+    from steelyard.models.smooth.loess import Loess
     from steelyard.results.estimates import Estimates
     from steelyard.results.fit import Fit
     from steelyard.results.penalised import PenalisedFit
     from steelyard.results.saving import load
+    from steelyard.results.smooth import LocalFit, SmoothFit
     from steelyard.verbs.estimate import estimate
     from steelyard.verbs.fit import fit
     from steelyard.verbs.scan import scan
     from steelyard.verbs.simulate import simulate
 
 __all__ = [
-    "Quantile",
-    "Huber",
     "GLM",
     "Estimates",
     "Fit",
+    "Huber",
     "Lasso",
+    "LocalFit",
+    "Loess",
     "PenalisedFit",
+    "Quantile",
+    "SmoothFit",
     "SteelyardError",
     "estimate",
     "fit",
@@ -38,6 +43,9 @@ __all__ = [
 
 # Imported on first use, so that `steelyard --help` loads none of the numerical stack.
 _HOMES = {
+    "LocalFit": "results.smooth",
+    "SmoothFit": "results.smooth",
+    "Loess": "models.smooth.loess",
     "Quantile": "models.robust.quantile",
     "Huber": "models.robust.huber",
     "GLM": "models.glm.model",

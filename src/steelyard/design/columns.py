@@ -53,7 +53,7 @@ def find_term(text: str, terms: Sequence[str]) -> str | None:
         return sorted("".join(term.split()).replace("`", "").split(":"))
 
     def bare(term: str) -> list[str]:
-        return sorted(re.sub(r"^(?:C|bs|poly)\(([^,()]*)[,)].*", r"\1", part) for part in parts(term))
+        return sorted(re.sub(r"^(?:C|bs|poly|s|text|hash)\(([^,()]*)[,)].*", r"\1", part) for part in parts(term))
 
     found = [term for term in terms if parts(term) == parts(text)] or [t for t in terms if bare(t) == parts(text)]
     return text if text in terms else found[0] if len(found) == 1 else None

@@ -1,8 +1,9 @@
 """Bases that expand one number into several columns. Both match R's."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
@@ -17,6 +18,10 @@ MOST_DEGREE = 20
 MOST_SPLINE_COLUMNS = 200
 
 Weighted = View[tuple[Floats, Floats]]
+
+
+def floats(values: Iterable[Any]) -> tuple[float, ...]:
+    return tuple(map(float, values))
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,9 @@ class Polynomial:
                 learned, centres=(*learned.centres, found.mean), norms=(*learned.norms, found.weight**0.5)
             )
         return learned
+
+    def restored(self, saved: dict[str, Any]) -> "Polynomial":
+        return replace(self, centres=floats(saved["centres"]), norms=floats(saved["norms"]))
 
     def _reweighted(self, view: Weighted, frame: pl.DataFrame) -> tuple[Floats, Floats]:
         x, weights = view.prepare(frame)
@@ -117,3 +125,6 @@ class Spline:
                 f"{quoted(name)} needs its knots between two different bounds, which are {lower:g} and {upper:g}."
             )
         return replace(self, knots=knots, lower=lower, upper=upper)
+
+    def restored(self, saved: dict[str, Any]) -> "Spline":
+        return replace(self, knots=floats(saved["knots"]), lower=float(saved["lower"]), upper=float(saved["upper"]))

@@ -17,6 +17,7 @@ from steelyard.design.program import Program
 from steelyard.design.values import Value, column_value, common, constant_value, ordered
 
 MOST_OPERATIONS = 50_000
+WHOLE_TERMS = ("C", "poly", "bs", "s", "rff", "text", "hash")
 
 _Operators = dict[type, Callable[[Any, Any], Any]]
 _ARITHMETIC: _Operators = {
@@ -39,6 +40,10 @@ _COMPARISONS: _Operators = {
 }
 
 
+class Several(ast.Tuple):
+    """Numbers that go into one term together. Only the formula's parser makes these."""
+
+
 @dataclass(frozen=True)
 class Expression:
     text: str
@@ -57,6 +62,10 @@ class Expression:
     @property
     def bare_column(self) -> str | None:
         return self.tree.id if isinstance(self.tree, ast.Name) else None
+
+    @property
+    def parts(self) -> Sequence[ast.expr]:
+        return self.tree.elts if isinstance(self.tree, Several) else [self.tree]
 
     @cached_property
     def learned_calls(self) -> list[ast.Call]:
@@ -112,6 +121,10 @@ class _Compiler:
                 return Value(pl.all_horizontal(links), "boolean")
             case ast.IfExp(test, yes, no):
                 return choose(self.compile(test), self.compile(yes), self.compile(no))
+            case Several(parts):
+                numbers = [self.compile(part).as_number() for part in parts]
+                present = pl.all_horizontal(number.is_finite() for number in numbers)
+                return Value(pl.when(present).then(pl.concat_arr(numbers)), "number")
             case ast.Call():
                 return self._call(node)
         raise SteelyardError(f"{quoted(ast.unparse(node))} is not a value.")
@@ -147,7 +160,7 @@ class _Compiler:
 
     def _call(self, node: ast.Call) -> Value:
         name = str(syntax.function_name(node))
-        if name in ("C", "poly", "bs"):
+        if name in WHOLE_TERMS:
             raise SteelyardError(f"{name}() must be a whole term of a formula, not part of an expression.")
         if name in ("factor", "as.factor"):
             raise SteelyardError("Write C(x) for a factor.")

@@ -8,9 +8,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from steelyard.contracts.arrays import Floats
-
 from steelyard.design.columns import Columns
-from steelyard.design.curves import Polynomial, Spline
 from steelyard.design.design import Design
 from steelyard.design.expression import Expression
 from steelyard.design.formula import MOST_COEFFICIENTS, MOST_INTERACTING
@@ -61,13 +59,8 @@ def _variable_from_record(record: Record) -> Variable:
     variable = parse_variable(record["text"], record["columns"], "the saved model")
     scalings = tuple((float(centre), float(divisor)) for centre, divisor in record["scalings"])
     variable = replace(variable, expression=replace(variable.expression, scalings=scalings))
-    curve, learned = variable.curve, record["curve"]
-    if isinstance(curve, Polynomial):
-        curve = replace(curve, centres=tuple(map(float, learned["centres"])), norms=tuple(map(float, learned["norms"])))
-    elif isinstance(curve, Spline):
-        lower, upper = float(learned["lower"]), float(learned["upper"])
-        curve = replace(curve, knots=tuple(map(float, learned["knots"])), lower=lower, upper=upper)
-    if curve and len(curve.columns(np.zeros(1))) != curve.width:
+    curve = variable.curve and variable.curve.restored(record["curve"])
+    if curve and len(curve.columns(np.zeros(len(variable.expression.parts)).squeeze()[None])) != curve.width:
         raise ValueError("a curve has the wrong number of columns")
     levels = record["levels"] and Levels(record["levels"]["type"], tuple(record["levels"]["values"]))
     if levels and not levels.are_distinct():

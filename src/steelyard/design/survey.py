@@ -9,7 +9,7 @@ import polars as pl
 
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, quoted
-from steelyard.contracts.plan import Plan, View, summarise
+from steelyard.contracts.plan import Plan, View, summarise, together
 from steelyard.contracts.source import Table
 from steelyard.contracts.workspace import format_bytes
 from steelyard.design import syntax
@@ -17,6 +17,7 @@ from steelyard.design.curves import Weighted
 from steelyard.design.expression import Expression
 from steelyard.design.formula import MOST_COEFFICIENTS
 from steelyard.design.program import Program
+from steelyard.design.smooths import Fourier
 from steelyard.design.variables import LEVEL_TYPES, Levels, Variable, as_labels, in_level_order, level_type
 from steelyard.design.weights import check_counts
 from steelyard.sources.text_types import GAPS
@@ -39,6 +40,9 @@ class Survey:
     def variable(self, variable: Variable) -> Plan[Variable]:
         expression = yield from self.scalings(variable.expression)
         variable = replace(variable, expression=expression)
+        if isinstance(variable.curve, Fourier):
+            inputs = [self._moments(self._numbers(expression, part), variable.name) for part in expression.parts]
+            return replace(variable, curve=variable.curve.scaled(variable.name, (yield from together(inputs))))
         if variable.curve is not None:
             view = self._numbers(expression, expression.tree)
             moments = yield from self._moments(view, variable.name)

@@ -14,7 +14,8 @@ from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.source import Schema
 from steelyard.design import syntax
 from steelyard.design.curves import MOST_DEGREE, MOST_SPLINE_COLUMNS, Polynomial, Spline
-from steelyard.design.expression import Expression
+from steelyard.design.expression import WHOLE_TERMS, Expression, Several
+from steelyard.design.smooths import MOST_FEATURES, Fourier, Smooth
 from steelyard.design.values import Value
 from steelyard.kernels.keys import ABSENT, KeyIndex, keys_of
 
@@ -113,11 +114,11 @@ class Variable:
     name: str
     """As the user spelled it."""
     expression: Expression
-    """The value, or the first argument of C, poly or bs."""
+    """The value, or what a function such as C or bs is applied to."""
     categorical: bool = False
     """Marked with C(). Text is a factor without it."""
     reference: Level | None = None
-    curve: Polynomial | Spline | None = None
+    curve: Polynomial | Spline | Smooth | Fourier | None = None
     levels: Levels | None = None
 
     @property
@@ -128,6 +129,15 @@ class Variable:
     def function(self) -> str | None:
         """The one that makes its columns, if it has several."""
         return self.curve.function if self.curve else None
+
+    @property
+    def costs(self) -> tuple[float, ...]:
+        """Of each column's squared coefficient, if the term is meant to be penalised."""
+        return self.curve.costs if isinstance(self.curve, Smooth | Fourier) else ()
+
+    @property
+    def input_names(self) -> list[str]:
+        return list(map(ast.unparse, self.expression.parts))
 
     @cached_property
     def identity(self) -> str:
@@ -151,11 +161,15 @@ def parse_variable(text: str, columns: Collection[str], where: str) -> Variable:
     function = syntax.function_name(tree)
     if function == "offset":
         raise SteelyardError(f"Give {quoted(text)} through offset= or exposure=, not in the formula.")
-    if not isinstance(tree, ast.Call) or function not in ("C", "poly", "bs"):
+    if not isinstance(tree, ast.Call) or function not in WHOLE_TERMS:
         return Variable(name, Expression(text, tree))
     if not tree.args:
         raise SteelyardError(f"{quoted(text)} needs a column.")
+    if function == "rff":
+        return Variable(name, Expression(text, Several(tree.args)), curve=_fourier(tree, text))
     expression = Expression(text, tree.args[0])
+    if function == "s":
+        return Variable(name, expression, curve=_smooth(tree, text))
     if function == "C":
         return Variable(name, expression, categorical=True, reference=_reference(tree, text))
     return Variable(name, expression, curve=_polynomial(tree, text) if function == "poly" else _spline(tree, text))
@@ -217,3 +231,21 @@ def _spline(call: ast.Call, text: str) -> Spline:
     return Spline(
         degree, _whole(width, "df", degree + intercept, MOST_SPLINE_COLUMNS, text), intercept, knots, lower, upper
     )
+
+
+def _smooth(call: ast.Call, text: str) -> Smooth:
+    if len(call.args) > 1 and not isinstance(call.args[1], ast.Constant):
+        raise SteelyardError(f"{quoted(text)} takes one number. For a surface, write rff(x, z).")
+    if any(option.arg == "by" for option in call.keywords):
+        raise SteelyardError(f"In {quoted(text)}, there is no by=. For a curve in each group, write g + s(x):g.")
+    return Smooth(_whole(_options(call, ("k",), text).get("k", 20), "k", 5, MOST_SPLINE_COLUMNS, text))
+
+
+def _fourier(call: ast.Call, text: str) -> Fourier:
+    options = _options(call, ("features", "bandwidth", "seed"), text, skip=len(call.args))
+    features, bandwidth = options.get("features", 200), options.get("bandwidth", (len(call.args) / 2) ** 0.5)
+    if _whole(features, "features", 2, MOST_FEATURES, text) % 2:
+        raise SteelyardError(f"In {quoted(text)}, features must be even: they are pairs of a sine and a cosine.")
+    if not isinstance(bandwidth, int | float) or not 1e-3 <= bandwidth <= 1e3:
+        raise SteelyardError(f"In {quoted(text)}, bandwidth is in standard deviations, from 0.001 to 1,000.")
+    return Fourier(features, float(bandwidth), _whole(options.get("seed", 0), "seed", 0, 2**63, text))

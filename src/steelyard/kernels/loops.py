@@ -267,3 +267,26 @@ def add_group_grams(
             scaled = weights[i] * x[a]
             for b in range(a + 1):
                 line[np.uint64(place[b])] += scaled * x[b]
+
+
+@kernel
+def evaluate_cubics(x: Floats, knots: Floats, table: Floats, out: Floats) -> None:
+    """out[j, i] is set to curve j at x[i]. `table` has the powers' coefficients by interval and curve, for a distance
+    into the interval from 0 to 1. Beyond the knots each curve goes straight on."""
+    places, powers = np.empty(_TILE, np.uint32), np.empty((_TILE, 3))
+    for start in range(0, len(x), _TILE):
+        rows = min(len(x) - start, _TILE)
+        for i in range(rows):
+            place = 0
+            for knot in knots[1:-1]:
+                place += knot <= x[start + i]
+            into = (x[start + i] - knots[place]) / (knots[place + 1] - knots[place])
+            edge = 0.0 if into < 0 else 1.0 if into > 1 else into
+            places[i], powers[i, 0] = place, into
+            powers[i, 1], powers[i, 2] = edge * (2 * into - edge), edge * edge * (3 * into - 2 * edge)
+        for j in range(len(out)):
+            line = out[j, start:]
+            for i in range(rows):
+                at = places[i]
+                linear = table[at, j, 0] + table[at, j, 1] * powers[i, 0]
+                line[i] = linear + table[at, j, 2] * powers[i, 1] + table[at, j, 3] * powers[i, 2]

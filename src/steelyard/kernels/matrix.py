@@ -120,6 +120,16 @@ class Matrix:
     values: Floats
     """The entry in that column; no lines at all when every entry is one."""
 
+    @classmethod
+    def of_columns(cls, layout: Layout, columns: Indices, lines: Floats) -> "Matrix":
+        """Zero but for these columns, no two of which share a slot."""
+        entries, leading = np.zeros((layout.dense + len(layout.slots), lines.shape[1])), columns < layout.dense
+        slots = np.searchsorted(layout.starts, columns[~leading], "right") - 1
+        codes = np.repeat(np.array(layout.starts[: len(layout.slots)], np.uint32)[:, None], lines.shape[1], 1)
+        entries[columns[leading]], entries[layout.dense + slots] = lines[leading], lines[~leading]
+        codes[slots] = columns[~leading, None]
+        return cls(layout, Dense(entries[: layout.dense]), codes, entries[layout.dense :])
+
     def __len__(self) -> int:
         return self.dense.rows
 

@@ -109,6 +109,9 @@ class Spread(Protocol):
     @property
     def df(self) -> Floats: ...
 
+    @property
+    def withheld(self) -> Mapping[int, str]: ...
+
     def standard_errors(self, basis: sparse.csr_array) -> Floats: ...
 
     def of_rows(self, x: Matrix) -> tuple[Floats, Floats]:
@@ -266,6 +269,10 @@ class Recipe(Protocol):
     @property
     def roles(self) -> Roles:
         """The verb's roles, and any of the model's own."""
+
+    @property
+    def capabilities(self) -> Capabilities:
+        """The model's, less whatever its formula rules out."""
 
     @property
     def watched(self) -> Sequence[Expression]:

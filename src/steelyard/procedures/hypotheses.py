@@ -26,14 +26,16 @@ class Hypothesis:
     matrix: sparse.csr_array
     targets: Floats
 
+    @classmethod
+    def joined(cls, parts: Sequence["Hypothesis"]) -> "Hypothesis":
+        return cls(sparse.vstack([one.matrix for one in parts], "csr"), np.concatenate([one.targets for one in parts]))
 
-def parse_hypothesis(texts: Sequence[str], coefficients: Coefficients, width: int) -> Hypothesis:
+
+def parse_hypothesis(text: str, coefficients: Coefficients, width: int) -> Hypothesis:
     columns = dict(zip(coefficients.names, coefficients.columns.tolist(), strict=True))
-    forms: list[_Form] = []
-    for text in texts:
-        term = find_term(text, list(dict.fromkeys(coefficients.terms)))
-        members = [column for own, column in zip(coefficients.terms, columns.values(), strict=True) if own == term]
-        forms += [{column: 1.0} for column in members] or _equations(text, columns, coefficients.terms)
+    term = find_term(text, list(dict.fromkeys(coefficients.terms)))
+    members = [column for own, column in zip(coefficients.terms, columns.values(), strict=True) if own == term]
+    forms: list[_Form] = [{column: 1.0} for column in members] or _equations(text, columns, coefficients.terms)
     matrix = sparse.lil_array((len(forms), width))
     for row, form in enumerate(forms):
         for column, multiplier in form.items():

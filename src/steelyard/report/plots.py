@@ -150,3 +150,18 @@ def error_curve(
         )
         panel.legend(fontsize=8, frameon=False)
     return figure
+
+
+def curves(
+    title: str, label: str, panels: Sequence[tuple[str, str, Floats]], dots: tuple[Floats, Floats] | None = None
+) -> Figure:
+    """Each panel has its name, that of its axis, and lines of x, estimates, lower and upper limits."""
+    figure, axes = _panels(title, [name for name, _, _ in panels], 4.0 if len(panels) == 1 else 3.0)
+    for panel, (_, axis, (x, estimates, lower, upper)) in zip(axes, panels, strict=False):
+        if dots:
+            panel.plot(*dots, ".", color="0.6", markersize=3, label="means of bins")
+            panel.legend(fontsize=8, frameon=False)
+        panel.fill_between(x, lower, upper, color=_INK, alpha=0.2, linewidth=0)
+        panel.plot(x, estimates, color=_INK)
+        panel.set(xlabel=_plain(axis), ylabel=label * panel.get_subplotspec().is_first_col())
+    return figure

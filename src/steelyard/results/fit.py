@@ -15,11 +15,11 @@ from scipy import sparse
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, listed, require_choice
 from steelyard.design.columns import Coefficients
-from steelyard.design.filtered import Filtered
-from steelyard.models.contract import Fitted, Forecast, Predictor
-from steelyard.design.rows import Roles
 from steelyard.design.dropping import with_filtered
-from steelyard.procedures.hypotheses import parse_hypothesis, wald
+from steelyard.design.filtered import Filtered
+from steelyard.design.rows import Roles
+from steelyard.models.contract import Fitted, Forecast, Predictor
+from steelyard.procedures.hypotheses import Hypothesis, parse_hypothesis, wald
 from steelyard.procedures.options import check_confidence
 from steelyard.procedures.stopping.reading import Reading
 from steelyard.procedures.uncertainty import Uncertainty
@@ -34,7 +34,14 @@ from steelyard.sources.opening import as_source
 if TYPE_CHECKING:
     from steelyard.report.plots import Figure
 
-_SHOWN = {"scale": "Scale", "pseudo_r_squared": "Pseudo R-squared", "r_squared": "R-squared", "deviance": "deviance", "aic": "AIC", "bic": "BIC"}
+_SHOWN = {
+    "scale": "Scale",
+    "edf": "Effective degrees of freedom",
+    "r_squared": "R-squared",
+    "deviance": "deviance",
+    "aic": "AIC",
+    "bic": "BIC",
+}
 _Path = str | os.PathLike[str]
 
 
@@ -180,7 +187,9 @@ class Fit(MaybePartial):
 
     def _needs_errors(self, purpose: str) -> Uncertainty:
         if self._uncertainty is None:
-            raise SteelyardError(f"{purpose} needs error bars, but this fit has none: it was made with inference='none', or its model gives none.")
+            raise SteelyardError(
+                f"{purpose} needs error bars, but this fit has none: it was made with inference='none', or its model gives none."
+            )
         return self._uncertainty
 
     def test(self, hypothesis: str | Sequence[str]) -> Test:
@@ -189,7 +198,7 @@ class Fit(MaybePartial):
         texts = [hypothesis] if isinstance(hypothesis, str) else hypothesis
         if not isinstance(texts, Sequence) or not texts or not all(isinstance(text, str) for text in texts):
             raise SteelyardError("test() takes a term such as 'area', or an equation such as 'x1 = x2'.")
-        parsed = parse_hypothesis(texts, self._coefficients, len(self._working))
+        parsed = Hypothesis.joined(list(map(self._hypothesis, texts)))
         gaps = parsed.matrix @ self._estimates - parsed.targets
         testable = np.flatnonzero(np.isfinite(parsed.matrix @ self._errors))
         notes = []
@@ -210,6 +219,9 @@ class Fit(MaybePartial):
         label = ", ".join(texts)
         table = estimate_table([label], estimate, error, df, ["; ".join(notes) or None], self._account.confidence)
         return Test(label, self.inference, self.rows_used, notes, table, result)
+
+    def _hypothesis(self, text: str) -> Hypothesis:
+        return parse_hypothesis(text, self._coefficients, len(self._working))
 
     def predict(
         self,

@@ -4,11 +4,14 @@ from typing import Any
 
 from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.models.penalised.path import Path
+from steelyard.models.smooth.additive import Curves
+from steelyard.models.smooth.loess import LocalPredictor, Points
 from steelyard.results.fit import Fit
 from steelyard.results.penalised import PenalisedFit
+from steelyard.results.smooth import LocalFit, SmoothFit
 
-PREDICTORS: dict[str, Any] = {kind.kind: kind for kind in (GLMPredictor,)}
-RESULTS: dict[Any, type[Fit]] = {Path: PenalisedFit}
+PREDICTORS: dict[str, Any] = {kind.kind: kind for kind in (GLMPredictor, LocalPredictor)}
+RESULTS: dict[Any, type[Fit]] = {Path: PenalisedFit, Curves: SmoothFit, Points: LocalFit}
 
 
 def result_class(detail: object) -> type[Fit]:

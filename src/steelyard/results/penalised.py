@@ -1,13 +1,12 @@
 """The result of fitting a model that has a path."""
 
-import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
 
-from steelyard.contracts.errors import SteelyardError, require_choice
+from steelyard.contracts.errors import SteelyardError
 from steelyard.models.penalised.path import Path
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.report import numbers

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +16,7 @@ from steelyard.procedures.stopping.reading import Reading
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
 from steelyard.results.kinds import PREDICTORS, RESULTS, result_class
-from steelyard.solvers.inverse import Inverse, Sandwich, Square
-
+from steelyard.solvers.inverse import Inverse, Sandwich
 
 
 def save(fit: Fit, path: str | os.PathLike[str]) -> None:

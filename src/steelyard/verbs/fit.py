@@ -1,6 +1,5 @@
 """`sy.fit`."""
 
-import math
 import os
 from dataclasses import fields, replace
 from functools import partial, reduce
@@ -10,8 +9,7 @@ from steelyard.contracts.errors import SteelyardError, listed, quoted, require_c
 from steelyard.contracts.plan import Plan
 from steelyard.contracts.source import Schema, Source, Table, at_a_glance
 from steelyard.contracts.workspace import Workspace
-from steelyard.design.dropping import with_filtered
-from steelyard.design.rows import WEIGHT_ROLES, Roles, parse_roles
+from steelyard.design.rows import WEIGHT_ROLES, parse_roles
 from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.driver import driving
 from steelyard.engine.resources import Resources
@@ -128,6 +126,8 @@ def _attempt(
     roles = parse_roles(given, source)
     recipe, role_sets = model.recipe(source, roles), [roles]
     recipes = [recipe]
+    if options.inference not in (able := recipe.capabilities.inference):
+        raise SteelyardError(f"With such terms, {type(model).__name__} takes inference={listed(map(repr, able))} only.")
     if not model.capabilities.intervals:
         options = replace(options, inference="none")
     if isinstance(source, Sampled):

@@ -135,6 +135,13 @@ class Evaluation:
             rest = slice(None) if inside is None else inside > 0
             self.recession.update((x.times(probe.direction)[rest], edges[0][rest], edges[1][rest]))
 
+    def penalise(self, ridge: Floats) -> None:
+        coefficients = self.probe.state.coefficients
+        self.deviance += float(ridge @ coefficients**2)
+        self.gradient -= ridge * coefficients
+        if self.gram:
+            self.gram.diagonal += ridge
+
     def merge(self, other: Self) -> None:
         self.deviance += other.deviance
         self.set_aside += other.set_aside

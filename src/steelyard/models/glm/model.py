@@ -12,18 +12,17 @@ from steelyard.contracts.plan import Plan, Summary, summarise_as
 from steelyard.contracts.source import Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.basis import touched_by
-from steelyard.design.formula import parse_formula
-from steelyard.design.rows import WEIGHT_ROLES, Roles, columns_of, parse_roles
+from steelyard.design.rows import WEIGHT_ROLES, Roles, parse_roles
 from steelyard.models.contract import INFERENCES, Capabilities, Curvature, Gatherer, Scores, Solution
-from steelyard.models.glm.evaluation import State, scores_of
+from steelyard.models.glm.evaluation import scores_of
 from steelyard.models.glm.families import FAMILIES, Family, NegativeBinomial, Tweedie
-from steelyard.models.glm.null import null_intercept
 from steelyard.models.glm.preparation import prepare
 from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.glm.refit import Refit
 from steelyard.models.glm.search import Search
 from steelyard.models.glm.statistics import dispersions, fit_statistics
 from steelyard.models.glm.steps import MOST_THETA, Iterate
+from steelyard.models.smooth.additive import Smoothed
 
 _ALIASES = {"normal": "gaussian", "linear": "gaussian", "logistic": "binomial", "negbin": "negative_binomial"}
 _ALIASES["negativebinomial"] = "negative_binomial"
@@ -37,7 +36,7 @@ class GLM:
     the number of coefficients, not rows. See McCullagh and Nelder (1989), *Generalized Linear Models*.
 
     Args:
-        formula: Such as ``"claims ~ log(value) + C(age) * area"``.
+        formula: Such as ``"claims ~ log(value) + C(age) * area"``. With ``s(x)`` it is an additive model.
         family: gaussian, binomial, poisson, gamma, tweedie or negative_binomial.
         link: By default identity, logit, or log. Also probit and cloglog (binomial), log (gaussian)
             and inverse (gamma).
@@ -62,7 +61,12 @@ class GLM:
     theta: float | None = None
 
     capabilities: ClassVar[Capabilities] = Capabilities(
-        INFERENCES, WEIGHT_ROLES, clusters=True, devices=("cpu", "cuda")
+        INFERENCES,
+        WEIGHT_ROLES,
+        clusters=True,
+        devices=("cpu", "cuda"),
+        terms=("s", "rff"),
+        plots=("effects", "coefficients"),
     )
 
     def __post_init__(self) -> None:
@@ -113,15 +117,17 @@ class _Recipe(GLMRecipe):
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Solution]:
         prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)
-        search = Search(prepared, self.family, gatherer, self.estimates_theta)
+        smooth = any(variable.costs for variable in prepared.encoder.design.columns.variables)
+        search = (Smoothed if smooth else Search)(prepared, self.family, gatherer, self.estimates_theta)
         final = yield from search.run(prepared.sample)
         null_deviance = yield from search.null.finish(search.encoder.view, final.state.family)
-        return self._solution(search, final, null_deviance)
+        return search.finished(self._solution(search, final, null_deviance))
 
     def _solution(self, search: Search, final: Iterate, null_deviance: float) -> Solution:
         encoder, census, state = search.encoder, search.census, final.moved(1.0)
-        rank = int(search.active.sum())
-        dispersion, cautious = dispersions(final, census, self.roles)
+        spent = search.freedom(final)
+        rank = int(search.active.sum()) - final.factors.rank + spent
+        dispersion, cautious = dispersions(final, census, spent, self.roles)
 
         def revisit(summary: Callable[[], Summary[Scores]], label: str) -> Plan[Any]:
             at = final.state
@@ -142,7 +148,7 @@ class _Recipe(GLMRecipe):
             curvature=Curvature(final.factors, search.basis),
             withheld=withheld | search.left_out,
             rows=census.rows - final.evaluation.set_aside[0],
-            rank=final.factors.rank,
+            rank=spent,
             dispersion=dispersion,
             cautious_dispersion=cautious,
             statistics=fit_statistics(final, census, rank, null_deviance, self.roles)

@@ -43,10 +43,7 @@ def pilot(sample: Encoder, start: State, theta: bool) -> Plan[State]:
 
     def penalised(evaluation: Evaluation) -> Iterate:
         assert evaluation.gram
-        coefficients = evaluation.probe.state.coefficients
-        evaluation.deviance += float(ridge @ coefficients**2)
-        evaluation.gradient -= ridge * coefficients
-        evaluation.gram.diagonal += ridge
+        evaluation.penalise(ridge)
         return replace(iterate_at(evaluation, Factorisation(evaluation.gram, active), 0.0), conclusive=True)
 
     def advance(point: Iterate, fraction: float, last: bool) -> Plan[Iterate]:

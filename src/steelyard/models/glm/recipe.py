@@ -1,7 +1,7 @@
 """What every model of a formula and a family has in common, however it is then fitted."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import polars as pl
@@ -15,6 +15,7 @@ from steelyard.design.formula import Formula, parse_formula
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import Encoder, Roles, columns_of
 from steelyard.design.values import unit_note
+from steelyard.models.contract import RESAMPLING, Capabilities
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.families import Binomial, Family
 from steelyard.models.glm.predictor import PREDICTION_ROLES, GLMPredictor
@@ -34,6 +35,7 @@ class GLMRecipe:
     formula: Formula
     family: Family
     roles: Roles
+    capabilities: Capabilities
 
     @classmethod
     def parse(cls, model: Any, family: Family, source: Source, roles: Roles, **more: Any) -> Self:
@@ -43,7 +45,10 @@ class GLMRecipe:
                 raise SteelyardError(
                     f"{type(model).__name__} cannot fit {quoted(variable.name)}. {_TAKERS[variable.function]}"
                 )
-        return cls(model.formula, formula, family, roles, **more)
+        able = model.capabilities
+        if any(variable.function in _TAKERS for variable in formula.variables):
+            able = replace(able, inference=tuple(name for name in able.inference if name not in RESAMPLING))
+        return cls(model.formula, formula, family, roles, able, **more)
 
     @property
     def shown(self) -> str:

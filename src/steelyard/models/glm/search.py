@@ -11,14 +11,13 @@ from steelyard.contracts.plan import Plan, summarise, summarise_as
 from steelyard.design.basis import user_basis
 from steelyard.design.columns import Coefficients
 from steelyard.design.rows import Encoder
-from steelyard.design.weights import weighted
-from steelyard.models.contract import Curvature, Gatherer
+from steelyard.models.contract import Curvature, Gatherer, Solution
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.evaluation import Evaluation, Probe, State
-from steelyard.models.glm.null import NullFit, null_intercept
-from steelyard.models.glm.preparation import Prepared
 from steelyard.models.glm.families import Family
+from steelyard.models.glm.null import NullFit, null_intercept
 from steelyard.models.glm.pilot import pilot, sharpened
+from steelyard.models.glm.preparation import Prepared
 from steelyard.models.glm.steps import Iterate, iterate_at, objective
 from steelyard.solvers.factorisation import Factorisation, independent_in_order
 from steelyard.solvers.newton import MOST_EVALUATIONS, NotConverged, minimise
@@ -70,15 +69,24 @@ class Search:
             point = replace(point, rate=0.0)
         elif sample and sample.design is self.encoder.design:
             point = yield from sharpened(sample, point)
-        cheap = self.census.stored_rows * max(self._layout.dense, _CHEAP_WIDTH) ** 2 <= _CHEAP_ROWS * _CHEAP_WIDTH**2
-        tolerance = _CHEAP_TOLERANCE if cheap else _TOLERANCE * self._gatherer.tolerance(self.census.rows)
         try:
-            return (yield from minimise(point, self._advance, tolerance))
+            return (yield from minimise(point, self._advance, self.tolerance()))
         except NotConverged:
             raise SteelyardError(
                 f"The fit did not converge in {MOST_EVALUATIONS} passes. Look for extreme values in the outcome "
                 "and predictors, or choose another family or link."
             ) from None
+
+    def tolerance(self) -> float:
+        cheap = self.census.stored_rows * max(self._layout.dense, _CHEAP_WIDTH) ** 2 <= _CHEAP_ROWS * _CHEAP_WIDTH**2
+        return _CHEAP_TOLERANCE if cheap else _TOLERANCE * self._gatherer.tolerance(self.census.rows)
+
+    def freedom(self, final: Iterate) -> float:
+        """The degrees of freedom that the rows not set aside have spent."""
+        return final.factors.rank
+
+    def finished(self, solution: Solution) -> Solution:
+        return solution
 
     @property
     def left_out(self) -> dict[int, str]:

@@ -8,10 +8,10 @@ from steelyard.models.glm.families import Binomial, NegativeBinomial
 from steelyard.models.glm.steps import Iterate
 
 
-def dispersions(final: Iterate, census: Census, roles: Roles) -> tuple[float | None, float]:
+def dispersions(final: Iterate, census: Census, rank: float, roles: Roles) -> tuple[float | None, float]:
     """The family's dispersion (None if fixed at one), and one that does not trust the family."""
     rows, population = (census.rows, census.population) - final.evaluation.set_aside
-    family, spare = final.state.family, rows - final.factors.rank
+    family, spare = final.state.family, rows - rank
     squares = _deviance(final, census) if family.is_linear else final.evaluation.pearson
     pearson = squares / spare * rows / population if spare > 0 else np.nan
     if family.estimates_dispersion:
@@ -28,7 +28,7 @@ def _deviance(final: Iterate, census: Census) -> float:
 
 
 def fit_statistics(
-    final: Iterate, census: Census, rank: int, null_deviance: float, roles: Roles
+    final: Iterate, census: Census, rank: float, null_deviance: float, roles: Roles
 ) -> dict[str, float | None]:
     family, with_theta = final.state.family, final.evaluation.probe.theta
     deviance, null = _deviance(final, census), max(null_deviance + census.deviance_constant, 0.0)

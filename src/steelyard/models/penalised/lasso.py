@@ -68,7 +68,9 @@ class Lasso:
     standardize: bool = True
     frequencies: bool = True
 
-    capabilities: ClassVar[Capabilities] = Capabilities(("auto", "none"), WEIGHT_ROLES, clusters=True, intervals=False, plots=("path", "error", "coefficients"))
+    capabilities: ClassVar[Capabilities] = Capabilities(
+        ("auto", "none"), WEIGHT_ROLES, clusters=True, intervals=False, plots=("path", "error", "coefficients")
+    )
 
     def __post_init__(self) -> None:
         self._glm()

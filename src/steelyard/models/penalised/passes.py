@@ -7,7 +7,6 @@ from typing import Self
 import numpy as np
 
 from steelyard.contracts.arrays import Flags, Floats, Indices
-from steelyard.design.weights import weighted
 from steelyard.kernels.matrix import Layout, Matrix
 from steelyard.kernels.panel import Panel
 from steelyard.models.glm.families import Family

@@ -20,13 +20,13 @@ from steelyard.design.rows import Encoder
 from steelyard.design.survey import Survey
 from steelyard.design.variables import Variable
 from steelyard.models.contract import Fitted
-from steelyard.models.penalised.path import Path
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.null import null_intercept
 from steelyard.models.glm.preparation import check_width, learn_outcome
 from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.penalised.cells import Dealt, Shrinkage, Trained
 from steelyard.models.penalised.fitter import Fitter
+from steelyard.models.penalised.path import Path
 from steelyard.models.penalised.streamed import Streamed
 from steelyard.models.penalised.sums import FromSums, fits_in_sums
 from steelyard.models.penalised.validation import LEAST_FOLDS, Scorer, Split, choose

@@ -11,7 +11,6 @@ import numpy as np
 from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.plan import Plan, map_tasks, summarise, together
-from steelyard.design.weights import weighted
 from steelyard.kernels.matrix import Layout
 from steelyard.kernels.ordering import order_by
 from steelyard.models.penalised.cells import Block, Spread, Trained, gaps

@@ -180,7 +180,9 @@ class _Recipe(GLMRecipe):
         )
         if len(final.coefficients) > _MOST_CORRECTED:
             return (yield from finishing)
-        solution, error = yield from together([finishing, summarise(view, partial(_ScaleError, point, mean_square), "")])
+        solution, error = yield from together(
+            [finishing, summarise(view, partial(_ScaleError, point, mean_square), "")]
+        )
         return Solution(**vars(solution) | {"extra_meat": error.meat()})
 
     def _search(self, fitting: Fitting, wanted_squares: float) -> Plan[_Point]:

@@ -1,0 +1,163 @@
+"""Bases that are meant to be penalised. Each column has a cost for its coefficient's square."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, ClassVar, Self
+
+import numpy as np
+from scipy import special
+
+from steelyard.contracts.arrays import Floats
+from steelyard.contracts.errors import SteelyardError, quoted
+from steelyard.contracts.plan import Plan, summarise
+from steelyard.design.curves import Spline, Weighted, floats
+from steelyard.kernels.hashing import stream, uniforms
+from steelyard.kernels.loops import evaluate_cubics
+from steelyard.summaries.moments import Moments
+from steelyard.summaries.quantiles import quantiles
+
+MOST_FEATURES = 4000
+_SAME_KNOT = 1e-9
+_NODES = np.array([0, 1 / 3, 2 / 3, 1])
+
+
+class _Powers:
+    """For each interval, the sums of the first four powers of the distance into it."""
+
+    def __init__(self, knots: Floats) -> None:
+        self._knots, self.sums = knots, np.zeros((len(knots) - 1, 4))
+
+    def update(self, block: tuple[Floats, Floats]) -> None:
+        (x, weights), knots = block, self._knots
+        places = np.searchsorted(knots[1:-1], x, "right")
+        into = (x - knots[places]) / np.diff(knots)[places]
+        for power in range(4):
+            self.sums[:, power] += np.bincount(places, weights, len(self.sums))
+            weights = weights * into
+
+    def merge(self, other: Self) -> None:
+        self.sums += other.sums
+
+
+@dataclass(frozen=True)
+class Smooth:
+    """Cubic splines with knots at quantiles, and straight beyond the data. Each has mean zero.
+
+    The cost is the integral of f''(x)^2.
+    """
+
+    size: int
+    knots: tuple[float, ...] = ()
+    """With both bounds."""
+    cubics: tuple[float, ...] = ()
+    """Flat, by interval, column and power."""
+    costs: tuple[float, ...] = ()
+    """The first column is a straight line, and is free."""
+
+    function: ClassVar[str] = "s"
+
+    @property
+    def width(self) -> int:
+        return len(self.costs) or self.size - 1
+
+    @cached_property
+    def _table(self) -> Floats:
+        return np.array(self.cubics).reshape(len(self.knots) - 1, self.width, 4)
+
+    def columns(self, x: Floats) -> list[Floats]:
+        out = np.empty((self.width, len(x)))
+        evaluate_cubics(np.array(x), np.array(self.knots), self._table, out)
+        return list(out)
+
+    def slices(self, points: int) -> list[tuple[Floats, Floats]]:
+        """Values of x, most where the rows are, and the input for each."""
+        x = np.interp(np.linspace(0, 1, points), np.linspace(0, 1, len(self.knots)), self.knots)
+        return [(x, x)]
+
+    def learn(self, name: str, view: Weighted, moments: Moments) -> Plan["Smooth"]:
+        if moments.least == moments.greatest:
+            raise SteelyardError(f"Cannot fit {quoted(name)}: the value never varies.")
+        inner = yield from quantiles(view, np.linspace(0, 1, self.size - 2)[1:-1].tolist())
+        knots = np.array([moments.least, *inner, moments.greatest])
+        knots = knots[np.append(np.diff(knots) > _SAME_KNOT * (inner[-1] - inner[0]), True)]
+        mixes, costs = _by_roughness((knots - knots[0]) / (knots[-1] - knots[0]))
+        pieces = []
+        for start, length in zip(knots, np.diff(knots), strict=False):
+            # About the interval's start, so that a short one far from zero keeps its digits.
+            near = tuple((knots - start) / length)
+            splines = Spline(3, len(mixes), True, near[1:-1], near[0], near[-1]).columns(_NODES)
+            pieces.append(np.linalg.solve(np.vander(_NODES, increasing=True), np.array(splines).T @ mixes).T)
+        table = np.array(pieces)
+        powers = yield from summarise(view, partial(_Powers, knots), f"Learning {name}")
+        table[:, :, 0] -= np.einsum("icp,ip->c", table, powers.sums) / moments.weight
+        return replace(self, knots=floats(knots), cubics=floats(table.ravel()), costs=floats(costs))
+
+    def restored(self, saved: dict[str, Any]) -> "Smooth":
+        smooth = replace(self, **{name: floats(saved[name]) for name in ("knots", "cubics", "costs")})
+        if not len(smooth._table):
+            raise ValueError("a smooth has no knots")
+        return smooth
+
+
+def _by_roughness(knots: Floats) -> tuple[Floats, Floats]:
+    """Mixes of B-splines, one a column, whose second derivatives are orthogonal; and the cost of each."""
+    padded, lengths = np.concatenate([[0] * 3, knots, [1] * 3]), np.diff(knots)
+    slopes = np.diff(np.eye(len(knots) + 2), axis=0) * 3 / (padded[4:-1] - padded[1:-4])[:, None]
+    bends = np.diff(slopes, axis=0) * 2 / (padded[4:-2] - padded[2:-4])[:, None]
+    overlaps = np.diag(np.append(lengths, 0) + np.append(0, lengths)) / 3 + np.diag(lengths, -1) / 6
+    _, sizes, mixes = np.linalg.svd(np.linalg.cholesky(overlaps).T @ bends, full_matrices=False)
+    line = (padded[1:-3] + padded[2:-2] + padded[3:-1]) / 3
+    return np.vstack([line, mixes[::-1]]).T, np.append(0.0, np.maximum(sizes[::-1], 1e-16 * sizes[0]) ** 2)
+
+
+@dataclass(frozen=True)
+class Fourier:
+    """Random features whose products approach a Gaussian kernel (Rahimi and Recht, 2007), of standardised inputs."""
+
+    width: int
+    bandwidth: float
+    """In standard deviations."""
+    seed: int
+    centres: tuple[float, ...] = ()
+    spreads: tuple[float, ...] = ()
+    lower: tuple[float, ...] = ()
+    upper: tuple[float, ...] = ()
+
+    function: ClassVar[str] = "rff"
+
+    @property
+    def costs(self) -> tuple[float, ...]:
+        return (1.0,) * self.width
+
+    @cached_property
+    def _frequencies(self) -> Floats:
+        draws = uniforms(stream(self.seed, "frequencies"), self.width // 2 * len(self.centres))
+        return special.ndtri(draws + 2.0**-54).reshape(-1, len(self.centres)) / self.bandwidth
+
+    def columns(self, x: Floats) -> list[Floats]:
+        # Processors take sines of 32-bit numbers ten times as fast, and random features need no more.
+        standard = ((x.reshape(len(x), len(self.centres)) - self.centres) / self.spreads).astype(np.float32)
+        out = np.empty((self.width, len(x)))
+        for pair, frequency in enumerate(self._frequencies.astype(np.float32)):
+            angles = np.einsum("ij,j->i", standard, frequency)
+            out[2 * pair], out[2 * pair + 1] = np.cos(angles), np.sin(angles)
+        return list(out)
+
+    def slices(self, points: int) -> list[tuple[Floats, Floats]]:
+        """Along each input, with the others at their means."""
+        lines = np.linspace(self.lower, self.upper, points).T
+        return [(x, np.where(np.arange(len(lines)) == at, x[:, None], self.centres)) for at, x in enumerate(lines)]
+
+    def scaled(self, name: str, inputs: Sequence[Moments]) -> "Fourier":
+        if any(one.least == one.greatest for one in inputs):
+            raise SteelyardError(f"Cannot fit {quoted(name)}: one of its inputs never varies.")
+        lines = zip(*((m.mean, (m.squares / m.weight) ** 0.5, m.least, m.greatest) for m in inputs), strict=True)
+        return self.restored(dict(zip(_FOURIER_STATE, lines, strict=True)))
+
+    def restored(self, saved: dict[str, Any]) -> "Fourier":
+        state: dict[str, Any] = {name: floats(saved[name]) for name in _FOURIER_STATE}
+        return replace(self, **state)
+
+
+_FOURIER_STATE = ("centres", "spreads", "lower", "upper")

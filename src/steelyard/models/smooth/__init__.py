@@ -1,0 +1,1 @@
+"""Curves whose smoothness is chosen from the data."""
