@@ -7,6 +7,7 @@ from steelyard.contracts.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from steelyard.contracts.errors import SteelyardError
+    from steelyard.models.classes.generative import LDA, NaiveBayes
     from steelyard.models.glm.model import GLM
     from steelyard.models.penalised.lasso import Lasso
     from steelyard.models.robust.huber import Huber
@@ -24,12 +25,14 @@ if TYPE_CHECKING:
 
 __all__ = [
     "GLM",
+    "LDA",
     "Estimates",
     "Fit",
     "Huber",
     "Lasso",
     "LocalFit",
     "Loess",
+    "NaiveBayes",
     "PenalisedFit",
     "Quantile",
     "SmoothFit",
@@ -43,6 +46,8 @@ __all__ = [
 
 # Imported on first use, so that `steelyard --help` loads none of the numerical stack.
 _HOMES = {
+    "LDA": "models.classes.generative",
+    "NaiveBayes": "models.classes.generative",
     "LocalFit": "results.smooth",
     "SmoothFit": "results.smooth",
     "Loess": "models.smooth.loess",

@@ -5,7 +5,7 @@ result. Plans nest with `yield from`, and `together` lets several share each rea
 `engine` is the only code that answers requests.
 """
 
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, Protocol, Self, TypeVar
@@ -137,12 +137,13 @@ def run_here(plan: Plan[T]) -> T:
 
 
 class _Mapped:
-    def __init__(self, convert: Callable[[Any], Any], new: Callable[[], Summary[Any]]) -> None:
+    def __init__(self, convert: Callable[[Any], Iterable[Any]], new: Callable[[], Summary[Any]]) -> None:
         self._convert = convert
         self.inner = new()
 
     def update(self, block: Any) -> None:
-        self.inner.update(self._convert(block))
+        for piece in self._convert(block):
+            self.inner.update(piece)
 
     def merge(self, other: Self) -> None:
         self.inner.merge(other.inner)
@@ -150,6 +151,13 @@ class _Mapped:
 
 def summarise_as(view: View[Block], convert: Callable[[Block], Any], summary: Callable[[], S], label: str) -> Plan[S]:
     """A pass whose summary sees converted blocks. Unlike a new view, it can use the blocks already kept."""
+    return summarise_pieces(view, lambda block: [convert(block)], summary, label)
+
+
+def summarise_pieces(
+    view: View[Block], convert: Callable[[Block], Iterable[Any]], summary: Callable[[], S], label: str
+) -> Plan[S]:
+    """As `summarise_as`, where a block becomes any number of others."""
     return (yield Pass(view, lambda: _Mapped(convert, summary), label)).inner
 
 

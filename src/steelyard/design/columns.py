@@ -96,8 +96,25 @@ class Columns:
 
     @cached_property
     def _groups(self) -> list[tuple[Term, dict[int, bool]]]:
-        codings = _codings(self.terms, [variable.levels is not None for variable in self.variables])
-        return [(term, group) for term, groups in zip(self.terms, codings, strict=True) for group in groups]
+        terms = [term for term in self.terms if not any(self.variables[index].hashed for index in term)]
+        codings = _codings(terms, [variable.levels is not None for variable in self.variables])
+        return [(term, group) for term, groups in zip(terms, codings, strict=True) for group in groups]
+
+    @cached_property
+    def hashed(self) -> dict[int, slice]:
+        """The stored columns of each such variable."""
+        found, start = {}, self.layout.starts[-1]
+        for index, variable in enumerate(self.variables):
+            if variable.hashed:
+                found[index] = slice(start, start := start + variable.width)
+        return found
+
+    @property
+    def runs(self) -> dict[int, slice]:
+        """The same, and also of each factor that has a slot to itself."""
+        alone = {one.factors[0]: self.starts[one] for one in self.slots if len(one.factors) == 1 and not one.numbers}
+        found = {index: slice(start, start + self.variables[index].width) for index, start in sorted(alone.items())}
+        return found | self.hashed
 
     def _products(self, term: Term, group: dict[int, bool]) -> Iterator[Product]:
         numeric = sorted(index for index in term if not self.variables[index].levels)
@@ -107,7 +124,7 @@ class Columns:
 
     @cached_property
     def widths(self) -> dict[str, int]:
-        """Stored columns of each term, found without listing them."""
+        """Stored columns of each term that is not hashed, found without listing them."""
         widths: dict[str, int] = {}
         for term, group in self._groups:
             used = (index for index in term if index in group or not self.variables[index].levels)
@@ -134,7 +151,8 @@ class Columns:
 
     @cached_property
     def layout(self) -> Layout:
-        return Layout(len(self.dense), tuple(prod(self.shape(slot)) for slot in self.slots))
+        words = sum(variable.width for variable in self.variables if variable.hashed)
+        return Layout(len(self.dense), tuple(prod(self.shape(slot)) for slot in self.slots), words)
 
     @property
     def bytes_needed(self) -> int:
@@ -150,7 +168,7 @@ class Columns:
     def indicators(self) -> Flags:
         """The stored columns that mark a level or a cell with a one."""
         plain = [False, *(not slot.numbers for slot in self.slots)]
-        return np.repeat(plain, [self.layout.dense, *self.layout.slots])
+        return np.repeat([*plain, False], [self.layout.dense, *self.layout.slots, self.layout.sparse])
 
     @cached_property
     def has_constant(self) -> bool:
@@ -203,6 +221,12 @@ class Columns:
                 names.append(name)
                 terms.append(self.term_name(term))
                 columns.append(column)
+        for index, own in self.hashed.items():
+            variable, seen = self.variables[index], np.flatnonzero(occupied[own])
+            name, words = variable.name, variable.labels
+            names += [f"{name}[{words[at]}]" for at in seen.tolist()]
+            terms += [name] * len(seen)
+            columns += (own.start + seen).tolist()
         shown = sorted({index for _, group in self._groups for index in group if group[index]})
         labels = {self.variables[i].name: _level_text(self.variables[i], references[i]) for i in shown}
         return Coefficients(names, terms, np.array(columns, np.int64), labels, empty)

@@ -11,6 +11,7 @@ from operator import mul
 
 import numpy as np
 import polars as pl
+from scipy import sparse
 from scipy.linalg import solve_triangular
 
 from steelyard.contracts.arrays import Codes, Flags, Floats
@@ -52,7 +53,8 @@ class Design:
     @property
     def row_bytes(self) -> int:
         columns = self.columns
-        return 8 * len(columns.dense) + len(columns.slots) * (12 if self._has_values else 4)
+        words = sum(variable.hashed.row_bytes for variable in columns.variables if variable.hashed)
+        return 8 * len(columns.dense) + len(columns.slots) * (12 if self._has_values else 4) + words
 
     @property
     def _has_values(self) -> bool:
@@ -63,11 +65,14 @@ class Design:
         columns = self.columns
         numbers: dict[int, list[Floats]] = {}
         places: dict[int, Codes] = {}
-        usable = np.ones(rows, bool)
+        usable, words = np.ones(rows, bool), []
         for index, (variable, series) in enumerate(zip(columns.variables, values, strict=True)):
             if variable.levels:
                 places[index] = variable.levels.find(series)
                 usable &= places[index] != ABSENT
+            elif variable.hashed:
+                words.append(variable.hashed.matrix(series))
+                usable &= series.is_not_null().to_numpy()
             else:
                 plain = series.to_numpy()
                 numbers[index] = variable.curve.columns(plain) if variable.curve else [plain]
@@ -85,7 +90,9 @@ class Design:
             np.add(self._cells(slot, places), columns.starts[slot], out=codes[place])
             if len(entries):
                 np.subtract(multiply(slot), self.shifts[width + place], out=entries[place])
-        x = Matrix(columns.layout, dense, codes, entries)
+        x = Matrix(
+            columns.layout, dense, codes, entries, sparse.hstack(words, "csr") if words[1:] else next(iter(words), None)
+        )
         usable &= x.finite_rows()
         return Encoded(
             x if self.triangle is None or not rows else replace(x, dense=self._rotate(dense)), usable, places

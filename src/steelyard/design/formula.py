@@ -55,6 +55,8 @@ def parse_formula(text: str, columns: Sequence[str], where: str, reserved: Colle
     terms = sorted(parser.parse().values(), key=len)
     if not terms:
         raise SteelyardError(f"{quoted(text)} has no terms, not even an intercept.")
+    if crossed := [parser.variables[at] for term in terms for at in term if term[1:] and parser.variables[at].hashed]:
+        raise SteelyardError(f"{quoted(crossed[0].name)} cannot be part of an interaction.")
     places = {old: new for new, old in enumerate(dict.fromkeys(index for term in terms for index in term))}
     variables = tuple(parser.variables[old] for old in places)
     if any(ast.dump(v.expression.tree) == ast.dump(outcome.tree) for v in variables if v.is_plain):

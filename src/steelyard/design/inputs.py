@@ -11,7 +11,9 @@ from steelyard.design.values import column_value, parse_times
 
 
 def kind_of(name: str, dtype: pl.DataType) -> str:
-    """text, date, time (with any zone after a space), duration, or number."""
+    """text, date, time (with any zone after a space), duration, list, or number."""
+    if dtype == pl.List:
+        return "list"
     value = column_value(name, dtype)
     if value.kind == "time":
         return "date" if dtype == pl.Date else f"time {value.zone or ''}".strip()

@@ -52,6 +52,7 @@ def _variable_to_record(variable: Variable) -> Record:
         "scalings": variable.expression.scalings,
         "curve": variable.curve and asdict(variable.curve),
         "levels": variable.levels and asdict(variable.levels),
+        "hashed": variable.hashed and variable.hashed.to_record(),
     }
 
 
@@ -62,10 +63,16 @@ def _variable_from_record(record: Record) -> Variable:
     curve = variable.curve and variable.curve.restored(record["curve"])
     if curve and len(curve.columns(np.zeros(len(variable.expression.parts)).squeeze()[None])) != curve.width:
         raise ValueError("a curve has the wrong number of columns")
-    levels = record["levels"] and Levels(record["levels"]["type"], tuple(record["levels"]["values"]))
-    if levels and not levels.are_distinct():
+    levels = record["levels"] and levels_from_record(record["levels"])
+    hashed = variable.hashed and variable.hashed.restored(record["hashed"])
+    return replace(variable, curve=curve, levels=levels or None, hashed=hashed)
+
+
+def levels_from_record(record: Record) -> Levels:
+    levels = Levels(record["type"], tuple(record["values"]))
+    if not levels.are_distinct():
         raise ValueError("a factor's levels repeat")
-    return replace(variable, curve=curve, levels=levels or None)
+    return levels
 
 
 def design_to_record(design: Design) -> Record:

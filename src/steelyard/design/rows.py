@@ -2,9 +2,10 @@
 
 import ast
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -43,6 +44,15 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self.y)
+
+    def runs(self, length: int) -> Iterator["Rows"]:
+        """A few rows at a time, without the counts of those that were dropped."""
+        for start in range(0, len(self), length):
+            own = slice(start, min(start + length, len(self)))
+            lines: Any = (self.offset, *vars(replace(self.weights)).values(), self.clusters, self.positions)
+            offset, *weights, clusters, positions = (None if line is None else line[own] for line in lines)
+            x = self.x.between(own.start, own.stop)
+            yield Rows(x, self.y[own], offset, Weights(*weights), clusters, Counter(), positions)
 
     @property
     def units(self) -> Keys | None:

@@ -1,8 +1,9 @@
-"""Bases that are meant to be penalised. Each column has a cost for its coefficient's square."""
+"""Bases that are meant to be penalised. Each column has a cost for its coefficient's square, and has mean zero."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property, partial, reduce
+from operator import iadd
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -42,10 +43,7 @@ class _Powers:
 
 @dataclass(frozen=True)
 class Smooth:
-    """Cubic splines with knots at quantiles, and straight beyond the data. Each has mean zero.
-
-    The cost is the integral of f''(x)^2.
-    """
+    """Cubic splines with knots at quantiles, and straight beyond the data. The cost is the integral of f''(x)^2."""
 
     size: int
     knots: tuple[float, ...] = ()
@@ -123,6 +121,7 @@ class Fourier:
     spreads: tuple[float, ...] = ()
     lower: tuple[float, ...] = ()
     upper: tuple[float, ...] = ()
+    means: tuple[float, ...] = ()
 
     function: ClassVar[str] = "rff"
 
@@ -135,14 +134,16 @@ class Fourier:
         draws = uniforms(stream(self.seed, "frequencies"), self.width // 2 * len(self.centres))
         return special.ndtri(draws + 2.0**-54).reshape(-1, len(self.centres)) / self.bandwidth
 
+    def waves(self, x: Floats) -> Iterator[np.ndarray]:
+        """In 32 bits: processors take those sines ten times as fast, and random features need no more."""
+        standard = ((x.reshape(len(x), len(self.centres)) - self.centres) / self.spreads).T.astype(np.float32, "C")
+        for frequency in self._frequencies.astype(np.float32):
+            # Not by BLAS, whose rounding would depend on a row's place in its block.
+            angles = reduce(iadd, (line * own for line, own in zip(standard, frequency, strict=True)))
+            yield from (np.cos(angles), np.sin(angles))
+
     def columns(self, x: Floats) -> list[Floats]:
-        # Processors take sines of 32-bit numbers ten times as fast, and random features need no more.
-        standard = ((x.reshape(len(x), len(self.centres)) - self.centres) / self.spreads).astype(np.float32)
-        out = np.empty((self.width, len(x)))
-        for pair, frequency in enumerate(self._frequencies.astype(np.float32)):
-            angles = np.einsum("ij,j->i", standard, frequency)
-            out[2 * pair], out[2 * pair + 1] = np.cos(angles), np.sin(angles)
-        return list(out)
+        return [np.subtract(wave, mean, dtype=float) for wave, mean in zip(self.waves(x), self.means, strict=True)]
 
     def slices(self, points: int) -> list[tuple[Floats, Floats]]:
         """Along each input, with the others at their means."""
@@ -153,11 +154,28 @@ class Fourier:
         if any(one.least == one.greatest for one in inputs):
             raise SteelyardError(f"Cannot fit {quoted(name)}: one of its inputs never varies.")
         lines = zip(*((m.mean, (m.squares / m.weight) ** 0.5, m.least, m.greatest) for m in inputs), strict=True)
-        return self.restored(dict(zip(_FOURIER_STATE, lines, strict=True)))
+        return self.restored(dict(zip(_FOURIER_STATE, [*lines, np.zeros(self.width)], strict=True)))
+
+    def centred(self, view: Weighted) -> Plan["Fourier"]:
+        found = yield from summarise(view, partial(_Totals, self), "Centring the features")
+        return replace(self, means=floats(found.sums / (found.weight or 1)))
 
     def restored(self, saved: dict[str, Any]) -> "Fourier":
         state: dict[str, Any] = {name: floats(saved[name]) for name in _FOURIER_STATE}
         return replace(self, **state)
 
 
-_FOURIER_STATE = ("centres", "spreads", "lower", "upper")
+_FOURIER_STATE = ("centres", "spreads", "lower", "upper", "means")
+
+
+class _Totals:
+    def __init__(self, curve: Fourier) -> None:
+        self._curve, self.sums, self.weight = curve, np.zeros(curve.width), 0.0
+
+    def update(self, block: tuple[Floats, Floats]) -> None:
+        self.sums += [block[1] @ wave for wave in self._curve.waves(block[0])]
+        self.weight += float(block[1].sum())
+
+    def merge(self, other: Self) -> None:
+        self.sums += other.sums
+        self.weight += other.weight

@@ -16,6 +16,7 @@ from steelyard.design import syntax
 from steelyard.design.curves import Weighted
 from steelyard.design.expression import Expression
 from steelyard.design.formula import MOST_COEFFICIENTS
+from steelyard.design.hashed import Vocabulary
 from steelyard.design.program import Program
 from steelyard.design.smooths import Fourier
 from steelyard.design.variables import LEVEL_TYPES, Levels, Variable, as_labels, in_level_order, level_type
@@ -38,11 +39,17 @@ class Survey:
         self._frequency = frequency
 
     def variable(self, variable: Variable) -> Plan[Variable]:
+        if variable.hashed:
+            program = Program([variable.compile(self._table.schema)], [variable.name])
+            texts = View(self._table, variable.expression.columns, lambda frame: program(frame)[0])
+            words = yield from summarise(texts, partial(Vocabulary, variable.hashed), "Finding words")
+            return replace(variable, hashed=words.result())
         expression = yield from self.scalings(variable.expression)
         variable = replace(variable, expression=expression)
         if isinstance(variable.curve, Fourier):
             inputs = [self._moments(self._numbers(expression, part), variable.name) for part in expression.parts]
-            return replace(variable, curve=variable.curve.scaled(variable.name, (yield from together(inputs))))
+            curve = variable.curve.scaled(variable.name, (yield from together(inputs)))
+            return replace(variable, curve=(yield from curve.centred(self._numbers(expression, expression.tree))))
         if variable.curve is not None:
             view = self._numbers(expression, expression.tree)
             moments = yield from self._moments(view, variable.name)
@@ -80,7 +87,8 @@ class Survey:
             raise SteelyardError(
                 f"{quoted(variable.name)} has more than {MOST_COEFFICIENTS:,} levels, which is the limit for a "
                 f"factor: their covariance alone would need over {format_bytes(8 * MOST_COEFFICIENTS**2)}. "
-                "If it is an id, remove it or pass it as cluster=; otherwise merge its rare levels."
+                "If it is an id, remove it or pass it as cluster=; otherwise merge its rare levels. "
+                f"sy.Lasso and the classifiers also take hash({variable.name}), or for prose text({variable.name})."
             )
         if found.is_empty():
             raise _no_values(variable.name)
@@ -104,7 +112,7 @@ class Survey:
         def prepare(frame: pl.DataFrame) -> tuple[Floats, Floats]:
             values, *counts = (series.to_numpy() for series in program(frame))
             weights = check_counts(counts[0], labels[1]) if counts else np.ones(len(values))
-            usable = np.isfinite(values + weights) & (weights > 0)
+            usable = np.isfinite((values if values.ndim == 1 else values.sum(1)) + weights) & (weights > 0)
             return values[usable], weights[usable]
 
         return View(self._table, tuple(dict.fromkeys(columns)), prepare)

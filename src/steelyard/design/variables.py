@@ -11,10 +11,12 @@ import polars as pl
 
 from steelyard.contracts.arrays import Codes
 from steelyard.contracts.errors import SteelyardError, quoted
-from steelyard.contracts.source import Schema
+from steelyard.contracts.source import Schema, column
+from steelyard.design import hashed as hashing
 from steelyard.design import syntax
 from steelyard.design.curves import MOST_DEGREE, MOST_SPLINE_COLUMNS, Polynomial, Spline
 from steelyard.design.expression import WHOLE_TERMS, Expression, Several
+from steelyard.design.hashed import SEPARATOR, Hashed
 from steelyard.design.smooths import MOST_FEATURES, Fourier, Smooth
 from steelyard.design.values import Value
 from steelyard.kernels.keys import ABSENT, KeyIndex, keys_of
@@ -120,15 +122,16 @@ class Variable:
     reference: Level | None = None
     curve: Polynomial | Spline | Smooth | Fourier | None = None
     levels: Levels | None = None
+    hashed: Hashed | None = None
 
     @property
     def is_plain(self) -> bool:
-        return not self.categorical and self.curve is None
+        return not self.categorical and not self.function
 
     @property
     def function(self) -> str | None:
         """The one that makes its columns, if it has several."""
-        return self.curve.function if self.curve else None
+        return self.curve.function if self.curve else self.hashed.function if self.hashed else None
 
     @property
     def costs(self) -> tuple[float, ...]:
@@ -141,14 +144,25 @@ class Variable:
 
     @cached_property
     def identity(self) -> str:
-        return repr((ast.dump(self.expression.tree), self.categorical, self.reference, self.curve))
+        return repr((ast.dump(self.expression.tree), self.categorical, self.reference, self.curve, self.hashed))
 
     @property
     def width(self) -> int:
-        return len(self.levels.values) if self.levels else self.curve.width if self.curve else 1
+        return len(self.labels) if self.levels or self.hashed else self.curve.width if self.curve else 1
+
+    @property
+    def labels(self) -> Sequence[Level]:
+        """Its levels, or its words."""
+        return self.hashed.names if self.hashed else self.levels.values if self.levels else ()
 
     def compile(self, schema: Schema) -> pl.Expr:
+        if self.hashed and (name := self.expression.bare_column) and schema[name] == pl.List:
+            return column(name).cast(pl.List(pl.String)).list.join(SEPARATOR)
         value = self.expression.compile(schema)
+        if self.hashed:
+            # An id that has become a float must still meet its bucket.
+            text = as_labels(value).cast(pl.String)
+            return text.str.strip_suffix(".0") if value.kind == "number" else text
         return as_labels(value) if self.levels else value.as_number()
 
 
@@ -168,6 +182,8 @@ def parse_variable(text: str, columns: Collection[str], where: str) -> Variable:
     if function == "rff":
         return Variable(name, Expression(text, Several(tree.args)), curve=_fourier(tree, text))
     expression = Expression(text, tree.args[0])
+    if function in ("text", "hash"):
+        return Variable(name, expression, hashed=_hashed(function, tree, text))
     if function == "s":
         return Variable(name, expression, curve=_smooth(tree, text))
     if function == "C":
@@ -249,3 +265,12 @@ def _fourier(call: ast.Call, text: str) -> Fourier:
     if not isinstance(bandwidth, int | float) or not 1e-3 <= bandwidth <= 1e3:
         raise SteelyardError(f"In {quoted(text)}, bandwidth is in standard deviations, from 0.001 to 1,000.")
     return Fourier(features, float(bandwidth), _whole(options.get("seed", 0), "seed", 0, 2**63, text))
+
+
+def _hashed(function: str, call: ast.Call, text: str) -> Hashed:
+    if len(call.args) > 1:
+        raise SteelyardError(f"{quoted(text)} takes one column, and then options by name.")
+    options = _options(call, ("features", "binary", *["ngrams"] * (function == "text")), text)
+    features = _whole(options.get("features", hashing.FEATURES), "features", 2, hashing.MOST_FEATURES, text)
+    ngrams = _whole(options.get("ngrams", 1), "ngrams", 1, hashing.MOST_NGRAMS, text)
+    return Hashed(function, features, ngrams, bool(options.get("binary")))

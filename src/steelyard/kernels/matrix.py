@@ -8,7 +8,7 @@ from operator import iadd
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy import sparse
+from scipy.sparse import csr_array, hstack
 
 from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
 from steelyard.kernels import loops
@@ -20,19 +20,23 @@ _PANEL_ROWS = 1000
 
 @dataclass(frozen=True)
 class Layout:
-    """Dense columns come first. Each *slot* then owns a run of columns, of which a row uses one."""
+    """Dense columns come first. Each *slot* then owns a run of columns, of which a row uses one.
+
+    Last come any sparse columns, of which a row uses a few. A layout that has those has no X'WX.
+    """
 
     dense: int
     slots: tuple[int, ...] = ()
+    sparse: int = 0
 
     @cached_property
     def starts(self) -> tuple[int, ...]:
-        """The first column of each slot, and last the total."""
+        """The first column of each slot, and last the end of the slots."""
         return tuple(int(start) for start in np.cumsum([self.dense, *self.slots]))
 
     @property
     def width(self) -> int:
-        return self.starts[-1]
+        return self.starts[-1] + self.sparse
 
     @property
     def corner(self) -> int:
@@ -119,6 +123,7 @@ class Matrix:
     """For each slot, the column of X that each row uses."""
     values: Floats
     """The entry in that column; no lines at all when every entry is one."""
+    sparse: csr_array | None = None
 
     @classmethod
     def of_columns(cls, layout: Layout, columns: Indices, lines: Floats) -> "Matrix":
@@ -134,11 +139,17 @@ class Matrix:
         return self.dense.rows
 
     def take(self, rows: Indices) -> "Matrix":
-        return Matrix(self.layout, Dense(self.dense.array(rows)), self.codes.take(rows, 1), self.values.take(rows, 1))
+        codes, values = self.codes.take(rows, 1), self.values.take(rows, 1)
+        return Matrix(self.layout, Dense(self.dense.array(rows)), codes, values, self._sparse_rows(rows))
+
+    def _sparse_rows(self, rows: Indices | slice) -> csr_array | None:
+        return None if self.sparse is None else self.sparse[rows]
 
     def between(self, start: int, stop: int) -> "Matrix":
         codes, values = self.codes[:, start:stop].copy(), self.values[:, start:stop].copy()
-        return Matrix(self.layout, self.dense.part(slice(None), start, stop), codes, values)
+        return Matrix(
+            self.layout, self.dense.part(slice(None), start, stop), codes, values, self._sparse_rows(slice(start, stop))
+        )
 
     def select(self, dense: Indices) -> "Matrix":
         """With only these dense columns, which are in order, and every slot."""
@@ -148,7 +159,10 @@ class Matrix:
         return Matrix(layout, self.dense.part(dense, 0, len(self)), self.codes - np.uint32(dropped), self.values)
 
     def squared(self) -> "Matrix":
-        return Matrix(self.layout, Dense(self.dense.array() ** 2), self.codes, self.values**2)
+        squares = None if self.sparse is None else self.sparse.copy()
+        if squares is not None:
+            squares.data **= 2
+        return Matrix(self.layout, Dense(self.dense.array() ** 2), self.codes, self.values**2, squares)
 
     def _in_slot(self, slot: int, weights: Floats) -> Floats:
         return weights * self.values[slot] if len(self.values) else weights
@@ -170,12 +184,20 @@ class Matrix:
         product = np.zeros(len(self))
         loops.add_times(*self.dense.located, vector, product)
         loops.add_lookups(self.codes, self.values, vector, product)
-        return product
+        return product if self.sparse is None else product + self.sparse @ vector[self.layout.starts[-1] :]
 
-    def to_sparse(self) -> sparse.csr_array:
+    def to_sparse(self) -> csr_array:
         entries, columns = self.entries()
         starts = len(entries) * np.arange(len(self) + 1)
-        return sparse.csr_array((entries.T.ravel(), columns.T.ravel(), starts), (len(self), self.layout.width))
+        return csr_array((entries.T.ravel(), columns.T.ravel(), starts), (len(self), self.layout.width))
+
+    def beyond_dense(self) -> csr_array:
+        """The slots' columns and the sparse ones."""
+        entries, width = self.values if len(self.values) else np.ones(self.codes.shape), sum(self.layout.slots)
+        columns = (self.codes.T.ravel() - self.layout.dense).astype(np.int32)
+        starts = len(self.codes) * np.arange(len(self) + 1, dtype=np.int32)
+        slots = csr_array((entries.T.ravel(), columns, starts), (len(self), width))
+        return slots if self.sparse is None else hstack([slots, self.sparse], "csr") if width else self.sparse
 
     def transposed_times(self, vector: Floats) -> Floats:
         """X' @ vector."""
@@ -183,6 +205,8 @@ class Matrix:
         loops.add_transposed_times(*self.dense.located, vector, product)
         for slot, codes in enumerate(self.codes):
             loops.add_by_code(codes, self._in_slot(slot, vector), product)
+        if self.sparse is not None:
+            product[self.layout.starts[-1] :] = self.sparse.T @ vector
         return product
 
     def add_gram(self, weights: Floats, lower: Floats, diagonal: Floats) -> None:
@@ -213,6 +237,10 @@ class Matrix:
         if out.shape[1] > self.layout.dense:
             for slot, codes in enumerate(self.codes):
                 loops.add_by_two_codes(groups, codes, self._in_slot(slot, weights), out)
+        if (x := self.sparse) is not None:
+            sizes, first = np.diff(x.indptr), np.uint32(self.layout.starts[-1])
+            columns = x.indices.astype(np.uint32) + first
+            loops.add_by_two_codes(np.repeat(groups, sizes), columns, np.repeat(weights, sizes) * x.data, out)
 
     def own_products(self, square: Window) -> "Matrix":
         """X @ square.T, at the places where X stores an entry and nowhere else."""

@@ -78,6 +78,10 @@ class Gatherer(Protocol):
     numbers_rows: bool
     """Whether rows without a cluster are to have their position as one."""
 
+    @property
+    def negligible_leverage(self) -> float:
+        """Below this, a row without a score may go unseen."""
+
     def survey(self, table: Table, roles: Roles) -> Plan[None]:
         """Learn what is needed beforehand, sharing the model's first read."""
 

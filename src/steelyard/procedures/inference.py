@@ -21,6 +21,7 @@ class Inference:
     """No error bars. Subclasses override the steps that they need; see `Gatherer` for the first four."""
 
     numbers_rows = False
+    negligible_leverage = math.inf
 
     def survey(self, table: Table, roles: Roles) -> Plan[None]:
         yield from ()

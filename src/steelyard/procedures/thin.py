@@ -116,6 +116,8 @@ class Leverages:
 
 
 class RobustWithThinTerms(Inference):
+    negligible_leverage = _NEGLIGIBLE
+
     def summary(self, curvature: Curvature) -> Callable[[], Summary[Scores]]:
         return partial(Leverages, _Influence(curvature))
 

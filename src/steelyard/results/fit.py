@@ -13,7 +13,7 @@ import polars as pl
 from scipy import sparse
 
 from steelyard.contracts.arrays import Floats
-from steelyard.contracts.errors import SteelyardError, listed, require_choice
+from steelyard.contracts.errors import SteelyardError, listed, require_choice, require_whole
 from steelyard.design.columns import Coefficients
 from steelyard.design.dropping import with_filtered
 from steelyard.design.filtered import Filtered
@@ -25,6 +25,7 @@ from steelyard.procedures.stopping.reading import Reading
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.report import numbers
 from steelyard.report.printout import ROWS_IN_REPR, Printout, estimate_rows, row_lines
+from steelyard.results import words
 from steelyard.results.partial import MaybePartial
 from steelyard.results.predicting import Predictions
 from steelyard.results.tables import estimate_table, exponentiated
@@ -282,6 +283,8 @@ class Fit(MaybePartial):
         from steelyard.report import plots
 
         table, title = self._shown(), self._account.title
+        if words.hashed_terms(self._predictor):
+            table = words.as_coefficients(self._predictor, plots.MOST_LINES * 2 // 3)
         slopes = table.filter(~pl.col("term").str.contains("(^|: )Intercept$"))
         table = slopes if slopes.height else table
         title += f" (the first {plots.MOST_LINES} of {table.height:,})" * (table.height > plots.MOST_LINES)
@@ -290,11 +293,16 @@ class Fit(MaybePartial):
 
     def _shown(self, exp: bool = False) -> pl.DataFrame:
         """The lines of the table that a printout or a plot has."""
-        return self.table(exp)
+        table, hashed = self.table(exp), words.hashed_terms(self._predictor)
+        return table.filter(~pl.Series(self._coefficients.terms, dtype=pl.String).is_in(hashed)) if hashed else table
 
     def _more_tables(self) -> dict[str, pl.DataFrame]:
         """What else the command line's JSON holds."""
-        return {}
+        return {"top_words": self.top_words()} if words.hashed_terms(self._predictor) else {}
+
+    def top_words(self, n: int = 20) -> pl.DataFrame:
+        """For each `text()` or `hash()` term, the words that weigh most for each class, or most up and most down."""
+        return words.top_words(self._predictor, require_whole("n", n, 1, 10**9))
 
     def save(self, path: _Path) -> None:
         """Write one file that `sy.load` reads back. It holds no rows and no code."""
@@ -314,7 +322,10 @@ class Fit(MaybePartial):
             f"{account.confidence * 100:g}% intervals from {self.inference}" if self._uncertainty else "No error bars"
         )
         known = {label: value for name, label in _SHOWN.items() if (value := account.statistics.get(name)) is not None}
-        footing = ["; ".join(f"{label} {numbers.significant(value)}" for label, value in known.items())]
+        footing = [
+            *words.lines(self._predictor),
+            "; ".join(f"{label} {numbers.significant(value)}" for label, value in known.items()),
+        ]
         if self.references:
             footing.append(
                 f"Reference levels: {', '.join(f'{name} = {level}' for name, level in self.references.items())}"

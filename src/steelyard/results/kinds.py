@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from steelyard.models.classes.predictor import ClassPredictor
 from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.models.penalised.path import Path
 from steelyard.models.smooth.additive import Curves
@@ -10,7 +11,7 @@ from steelyard.results.fit import Fit
 from steelyard.results.penalised import PenalisedFit
 from steelyard.results.smooth import LocalFit, SmoothFit
 
-PREDICTORS: dict[str, Any] = {kind.kind: kind for kind in (GLMPredictor, LocalPredictor)}
+PREDICTORS: dict[str, Any] = {kind.kind: kind for kind in (GLMPredictor, LocalPredictor, ClassPredictor)}
 RESULTS: dict[Any, type[Fit]] = {Path: PenalisedFit, Curves: SmoothFit, Points: LocalFit}
 
 

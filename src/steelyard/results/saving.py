@@ -25,7 +25,7 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
         "model": fit._predictor.kind,
         "account": asdict(fit._account),
         "predictor": fit._predictor.to_record(),
-        "coefficients": asdict(fit._coefficients),
+        "coefficients": vars(fit._coefficients),
         "working": fit._working,
         "basis": matrix_to_record(basis),
         "inestimable": fit._inestimable,
@@ -52,7 +52,7 @@ def load(path: str | os.PathLike[str]) -> Fit:
 def _from_record(record: dict[str, Any]) -> Fit:
     predictor = PREDICTORS[record["model"]].from_record(record["predictor"])
     layout = predictor.layout
-    width = layout.width
+    width = len(record["working"]) if record["uncertainty"] is None else layout.width
     coefficients = Coefficients(**record["coefficients"])
     array(coefficients.columns, (len(coefficients.terms),), np.int64)
     reading = record["account"].get("reading")

@@ -126,8 +126,10 @@ def _attempt(
     roles = parse_roles(given, source)
     recipe, role_sets = model.recipe(source, roles), [roles]
     recipes = [recipe]
+    if resources.device.name not in recipe.capabilities.devices:
+        raise SteelyardError(f"This kind of {type(model).__name__} runs on cpu only.")
     if options.inference not in (able := recipe.capabilities.inference):
-        raise SteelyardError(f"With such terms, {type(model).__name__} takes inference={listed(map(repr, able))} only.")
+        raise SteelyardError(f"This kind of {type(model).__name__} takes inference={listed(map(repr, able))} only.")
     if not model.capabilities.intervals:
         options = replace(options, inference="none")
     if isinstance(source, Sampled):

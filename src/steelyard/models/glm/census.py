@@ -32,6 +32,8 @@ class Census:
         self.cells[: x.layout.dense] += [np.count_nonzero(states == state) for state in range(3)]
         for codes in x.codes:
             self.cells += np.bincount(codes * np.uint32(3) + states, minlength=self.cells.size).reshape(-1, 3)
+        if x.sparse is not None:
+            self.cells[x.layout.starts[-1] :, 0] += np.bincount(x.sparse.indices, minlength=x.layout.sparse)
         if not family.is_linear:
             self.reach = np.maximum(self.reach, x.dense.reach())
         ones = np.ones(len(y))

@@ -39,6 +39,17 @@ class Family(ABC):
     """The first is the default."""
     estimates_dispersion: ClassVar[bool] = False
     allows_zero: ClassVar[bool] = True
+    coupled: ClassVar[bool] = False
+    """Whether only the differences between its linear predictors matter."""
+
+    @property
+    def outputs(self) -> int:
+        """Linear predictors."""
+        return 1
+
+    def chances(self, y: Floats, terms: Terms) -> Floats:
+        """Of each class, if its predictors are coupled."""
+        return terms.curvature
 
     @property
     def link(self) -> Link:

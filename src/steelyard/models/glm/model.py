@@ -13,17 +13,20 @@ from steelyard.contracts.source import Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.basis import touched_by
 from steelyard.design.rows import WEIGHT_ROLES, Roles, parse_roles
+from steelyard.models.classes.multinomial import MultinomialRecipe
 from steelyard.models.contract import INFERENCES, Capabilities, Curvature, Gatherer, Scores, Solution
+from steelyard.models.glm.classes import Softmax
 from steelyard.models.glm.evaluation import scores_of
 from steelyard.models.glm.families import FAMILIES, Family, NegativeBinomial, Tweedie
 from steelyard.models.glm.preparation import prepare
 from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.glm.refit import Refit
-from steelyard.models.glm.search import Search
+from steelyard.models.glm.search import SEPARATED, Search
 from steelyard.models.glm.statistics import dispersions, fit_statistics
 from steelyard.models.glm.steps import MOST_THETA, Iterate
 from steelyard.models.smooth.additive import Smoothed
 
+_FAMILIES = {**FAMILIES, Softmax.name: Softmax}
 _ALIASES = {"normal": "gaussian", "linear": "gaussian", "logistic": "binomial", "negbin": "negative_binomial"}
 _ALIASES["negativebinomial"] = "negative_binomial"
 
@@ -37,7 +40,7 @@ class GLM:
 
     Args:
         formula: Such as ``"claims ~ log(value) + C(age) * area"``. With ``s(x)`` it is an additive model.
-        family: gaussian, binomial, poisson, gamma, tweedie or negative_binomial.
+        family: gaussian, binomial, poisson, gamma, tweedie, negative_binomial or multinomial.
         link: By default identity, logit, or log. Also probit and cloglog (binomial), log (gaussian)
             and inverse (gamma).
         offset: An expression that is added to the linear predictor.
@@ -75,8 +78,8 @@ class GLM:
     def _family(self) -> Family:
         name = str(self.family).lower().replace("-", "_").replace(" ", "_")
         name = _ALIASES.get(name, name)
-        require_choice("family", name, FAMILIES)
-        kind = FAMILIES[name]
+        require_choice("family", name, _FAMILIES)
+        kind = _FAMILIES[name]
         link = kind.links[0] if self.link is None else str(self.link).lower()
         if link not in kind.links:
             raise SteelyardError(f"The {name} family has no link {quoted(link)}. It has {listed(kind.links)}.")
@@ -104,8 +107,12 @@ class GLM:
         own = {"offset": self.offset, "exposure": self.exposure}
         return GLMRecipe.parse(model or self, self._family(), source, {**parse_roles(own, source), **roles})
 
-    def recipe(self, source: Source, roles: Roles) -> "_Recipe":
+    def recipe(self, source: Source, roles: Roles) -> "_Recipe | MultinomialRecipe":
         parsed = self.parsed(source, roles)
+        if isinstance(parsed.family, Softmax):
+            if any(variable.function in ("s", "rff") for variable in parsed.formula.variables):
+                raise SteelyardError("A multinomial fit has no smooths. Use a spline such as bs(x, df=6).")
+            return MultinomialRecipe(**vars(parsed))
         return _Recipe(
             **vars(parsed), estimates_theta=isinstance(parsed.family, NegativeBinomial) and self.theta is None
         )
@@ -136,9 +143,7 @@ class _Recipe(GLMRecipe):
             )
 
         separated = np.flatnonzero(touched_by(search.basis, final.factors.null_space())).tolist()
-        withheld = dict.fromkeys(
-            separated, "separation: some outcomes are predicted perfectly, so there is no finite estimate"
-        )
+        withheld = dict.fromkeys(separated, SEPARATED)
         return Solution(
             title=f"{state.family.title}: {self.shown}",
             predictor=self.predictor(encoder, state, census.occupied, cautious),

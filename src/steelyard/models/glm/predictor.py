@@ -1,6 +1,6 @@
 """A fitted GLM applied to new rows."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
@@ -8,42 +8,34 @@ import numpy as np
 import polars as pl
 from scipy import special
 
-from steelyard.contracts.arrays import Flags, Floats
-from steelyard.contracts.errors import SteelyardError, listed, quoted
+from steelyard.contracts.arrays import Floats
+from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.source import Schema
 from steelyard.design import records
-from steelyard.design.design import Design, Encoded
-from steelyard.design.inputs import Inputs
-from steelyard.design.program import Program
-from steelyard.design.rows import Roles, columns_of, total_offset
+from steelyard.design.rows import Roles, total_offset
 from steelyard.design.weights import check_not_negative
-from steelyard.kernels.keys import ABSENT
-from steelyard.kernels.matrix import Layout, Matrix
+from steelyard.kernels.matrix import Matrix
 from steelyard.models.contract import Forecast, Spread, critical_value
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.families import FAMILIES, Gaussian
 from steelyard.models.glm.outcomes import outcome_quantile
+from steelyard.models.glm.scoring import Scorer
 from steelyard.models.glm.separation import Boundary
 
 PREDICTION_ROLES = ("offset", "exposure", "precision_weights")
 
 
 @dataclass(frozen=True, eq=False)
-class GLMPredictor:
-    design: Design
+class GLMPredictor(Scorer):
     state: State
-    occupied: Flags
-    """The stored columns that had training rows."""
-    roles: Roles
     dispersion: float
     """NaN if nothing is known of a new outcome's spread."""
-    trained_on: Inputs
 
     kind: ClassVar[str] = "glm"
 
     @property
-    def layout(self) -> Layout:
-        return self.design.columns.layout
+    def leanings(self) -> dict[str | None, Floats]:
+        return {None: self.state.coefficients}
 
     @property
     def intervals(self) -> tuple[str, ...]:
@@ -55,59 +47,22 @@ class GLMPredictor:
         wanted = ("offset", "exposure", *(["precision_weights"] * weighted))
         return {role: self.roles[role] for role in wanted if role in self.roles}
 
-    def inputs(self, forecast: Forecast) -> Sequence[str]:
-        terms = (variable.expression for variable in self.design.columns.variables)
-        return columns_of([*terms, *self._roles_for(forecast).values()])
-
     def prepare(
         self, schema: Schema, forecast: Forecast, spread: Spread | None
     ) -> Callable[[pl.DataFrame], pl.DataFrame]:
-        variables, roles = self.design.columns.variables, self._roles_for(forecast)
         family = self.state.family
         if forecast.interval == "prediction" and "precision_weights" in self.roles and not family.estimates_dispersion:
             raise SteelyardError(
                 f"A {family.name} fit with precision_weights has no prediction interval. Use interval='mean'."
             )
-        schema = self.trained_on.schema_for({name: schema[name] for name in self.inputs(forecast)})
-        exprs = [variable.compile(schema) for variable in variables]
-        exprs += [expression.compile(schema).as_number() for expression in roles.values()]
-        labels = [variable.name for variable in variables] + [expression.text for expression in roles.values()]
-        program = Program(exprs, labels)
+        return super().prepare(schema, forecast, spread)
 
-        def predict(frame: pl.DataFrame) -> pl.DataFrame:
-            values = program(Inputs.adapt(frame, schema))
-            encoded = self.design.encode(values[: len(variables)], frame.height)
-            given = {role: series.to_numpy() for role, series in zip(roles, values[len(variables) :], strict=True)}
-            rows = np.flatnonzero(self._predictable(encoded, values, forecast.unseen))
-            x = encoded.x if len(rows) == frame.height else encoded.x.take(rows)
-            results = self._forecast(x, {role: numbers[rows] for role, numbers in given.items()}, forecast, spread)
-            filled = np.full((len(results), frame.height), np.nan)
-            filled[:, rows] = results
-            names = ("prediction", "lower", "upper")
-            return pl.DataFrame(
-                [pl.Series(name, line, nan_to_null=True) for name, line in zip(names, filled, strict=False)]
-            )
+    def _forecast(
+        self, x: Matrix, given: dict[str, Floats], forecast: Forecast, spread: Spread | None
+    ) -> dict[str, Floats]:
+        return dict(zip(("prediction", "lower", "upper"), self._lines(x, given, forecast, spread), strict=False))
 
-        return predict
-
-    def _predictable(self, encoded: Encoded, values: Sequence[pl.Series], unseen: str) -> Flags:
-        columns, usable = self.design.columns, encoded.usable
-        for index, present in columns.level_rows(self.occupied).items():
-            places = encoded.places[index]
-            known = (places != ABSENT) & present.take(places, mode="clip")
-            usable &= known
-            if unseen == "error" and not known.all() and len(new := values[index].filter(~known).drop_nulls()):
-                raise _unseen(f"{quoted(columns.variables[index].name)} has", new.unique(maintain_order=True))
-        for slot, codes in zip(columns.slots, encoded.x.codes, strict=True):
-            empty = usable & ~self.occupied.take(codes, mode="clip")
-            if unseen == "error" and empty.any():
-                names = ":".join(columns.variables[index].name for index in slot.factors)
-                row = int(empty.argmax())
-                raise _unseen(f"{quoted(names)} has", [":".join(str(values[index][row]) for index in slot.factors)])
-            usable &= ~empty
-        return usable
-
-    def _forecast(self, x: Matrix, given: dict[str, Floats], forecast: Forecast, spread: Spread | None) -> list[Floats]:
+    def _lines(self, x: Matrix, given: dict[str, Floats], forecast: Forecast, spread: Spread | None) -> list[Floats]:
         family, inverse = self.state.family, self.state.family.link.inverse
         eta = x.times(self.state.coefficients)
         sides = self.state.boundary.sides(x)
@@ -142,22 +97,18 @@ class GLMPredictor:
         return [mean, *(np.where(np.isnan(mean + reach), np.nan, np.where(mean > 0, bound, 0.0)) for bound in bounds)]
 
     def to_record(self) -> dict[str, Any]:
-        return {
-            "design": records.design_to_record(self.design),
+        return super().to_record() | {
             "family": self.state.family.name,
             "family_options": asdict(self.state.family),
             "coefficients": self.state.coefficients,
             "boundary": list(self.state.boundary.directions),
-            "occupied": self.occupied,
-            "roles": {role: records.expression_to_record(expression) for role, expression in self.roles.items()},
-            "inputs": asdict(self.trained_on),
             "dispersion": np.array(self.dispersion),
         }
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "GLMPredictor":
-        design = records.design_from_record(record["design"])
-        shape = (design.columns.layout.width,)
+        common = cls._restored(record)
+        shape = (common[0].columns.layout.width,)
         options: dict[str, Any] = {
             name: value if name == "link_name" else float(value) for name, value in record["family_options"].items()
         }
@@ -165,24 +116,5 @@ class GLMPredictor:
         if family.link_name not in family.links:
             raise ValueError("unknown link")
         boundary = Boundary(tuple(records.array(direction, shape) for direction in record["boundary"]))
-        predictor = cls(
-            design,
-            State(family, records.array(record["coefficients"], shape), boundary),
-            records.array(record["occupied"], shape, bool),
-            {role: records.expression_from_record(saved) for role, saved in record["roles"].items()},
-            float(record["dispersion"]),
-            Inputs(dict(record["inputs"]["kinds"]), dict(record["inputs"]["orders"])),
-        )
-        predictor._check_inputs()
-        return predictor
-
-    def _check_inputs(self) -> None:
-        for name in self.inputs(Forecast("prediction", 0.95, "error")):
-            self.trained_on.schema_for({name: pl.String()})
-
-
-def _unseen(subject: str, levels: Sequence[object] | pl.Series) -> SteelyardError:
-    return SteelyardError(
-        f"{subject} {listed(map(quoted, levels))}, which the fit never saw. "
-        "Set the option unseen to 'null' for a null prediction in such rows."
-    )
+        state = State(family, records.array(record["coefficients"], shape), boundary)
+        return cls(*common, state, float(record["dispersion"]))

@@ -15,12 +15,14 @@ from steelyard.design.design import Design
 from steelyard.design.formula import MOST_COEFFICIENTS, Formula
 from steelyard.design.rows import Encoder, Roles, Rows, columns_of
 from steelyard.design.survey import Survey
-from steelyard.design.variables import Levels, Variable, in_level_order
+from steelyard.design.variables import Levels, Variable, in_level_order, level_type
 from steelyard.models.contract import Gatherer
+from steelyard.models.glm.classes import ClassLoss
 from steelyard.models.glm.families import Binomial, Family
 from steelyard.sources.spool import frame_table
 from steelyard.summaries.sample import Sample
 
+MOST_CLASSES = 1000
 _SAMPLE_SHARE = 1 / 8
 _LEAST_SAMPLE = 12_000
 _WORTHWHILE = 4
@@ -39,21 +41,31 @@ class Prepared:
 
 
 def prepare(
-    table: Table, formula: Formula, family: Family, roles: Roles, gatherer: Gatherer, workspace: Workspace
+    table: Table,
+    formula: Formula,
+    family: Family,
+    roles: Roles,
+    gatherer: Gatherer,
+    workspace: Workspace,
+    pilot: bool = True,
+    grams: bool = True,
 ) -> Plan[Prepared]:
+    """Say so if the model has no use for a `pilot` fit to a sample, or gathers no X'WX."""
     rows = sum(table.part_rows)
     survey = Survey(table, roles.get("frequency_weights"))
     inputs = columns_of([formula.outcome, *(v.expression for v in formula.variables), *roles.values()])
     outcome, sampled, _, *variables = yield from together(
         [
             learn_outcome(survey, table, formula, family),
-            _sample(table, inputs, wanted=not family.is_linear),
+            _sample(table, inputs, wanted=pilot and not family.is_linear),
             gatherer.survey(table, roles),
             *map(survey.variable, formula.variables),
         ]
     )
     columns = Columns(tuple(variables), formula.terms)
-    _check_size(columns, workspace)
+    if grams:
+        _check_size(columns, workspace)
+    check_width(columns)
 
     encoder = Encoder(table, Design.unshifted(columns), outcome, roles, partial(family.check, name=outcome.name))
     glimpse = None if sampled is None else encoder.prepare(sampled.gather_every(-(-sampled.height // 5000) or 1))
@@ -73,13 +85,19 @@ def learn_outcome(survey: Survey, table: Table, formula: Formula, family: Family
     expression = yield from survey.scalings(formula.outcome)
     outcome = Variable(expression.text.strip("`"), expression)
     value = expression.compile(table.schema)
+    if isinstance(family, ClassLoss):
+        found = yield from survey.distinct(expression, MOST_CLASSES)
+        if found.overflowed or found.values.is_empty():
+            many = f"over {MOST_CLASSES:,} values, which is the limit" if found.overflowed else "no usable values"
+            raise SteelyardError(f"A classifier's outcome is a label, but {quoted(outcome.name)} has {many}.")
+        return replace(outcome, levels=Levels(level_type(value), in_level_order(found.values.sort(), value)))
     if value.kind != "text" or not isinstance(family, Binomial):
         return outcome
     labels = (yield from survey.distinct(expression, 100)).values.sort()
     if len(labels) > 2:
         raise SteelyardError(
             f"A binomial outcome has two labels, but {quoted(outcome.name)} has {listed(map(quoted, labels))}. "
-            f'Say which is the event, as in "{expression.text} == {labels[-1]!r} ~ ...".'
+            f'Say which is the event, as in "{expression.text} == {labels[-1]!r} ~ ...", or use family="multinomial".'
         )
     return replace(outcome, levels=Levels("text", in_level_order(labels, value)))
 

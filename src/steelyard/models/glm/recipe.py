@@ -6,16 +6,19 @@ from typing import Any, Self
 
 import polars as pl
 
-from steelyard.contracts.arrays import Flags
+from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError, listed, quoted
 from steelyard.contracts.source import Intent, Schema, Source
 from steelyard.design.columns import Coefficients
+from steelyard.design.design import Design
 from steelyard.design.expression import Expression
 from steelyard.design.formula import Formula, parse_formula
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import Encoder, Roles, columns_of
 from steelyard.design.values import unit_note
+from steelyard.models.classes.predictor import ClassPredictor
 from steelyard.models.contract import RESAMPLING, Capabilities
+from steelyard.models.glm.classes import ClassLoss
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.families import Binomial, Family
 from steelyard.models.glm.predictor import PREDICTION_ROLES, GLMPredictor
@@ -46,7 +49,13 @@ class GLMRecipe:
                     f"{type(model).__name__} cannot fit {quoted(variable.name)}. {_TAKERS[variable.function]}"
                 )
         able = model.capabilities
-        if any(variable.function in _TAKERS for variable in formula.variables):
+        if isinstance(family, ClassLoss):
+            if () not in formula.terms:
+                raise SteelyardError("A classifier needs its intercept. Remove the - 1 or + 0.")
+            if unmet := roles.keys() & set(PREDICTION_ROLES):
+                raise SteelyardError(f"A classifier does not take {min(unmet)}=.")
+            able = replace(able, devices=("cpu",))
+        if isinstance(family, ClassLoss) or any(variable.function in _TAKERS for variable in formula.variables):
             able = replace(able, inference=tuple(name for name in able.inference if name not in RESAMPLING))
         return cls(model.formula, formula, family, roles, able, **more)
 
@@ -61,31 +70,41 @@ class GLMRecipe:
 
     @property
     def intent(self) -> Intent:
-        labelled = [v.expression for v in self.formula.variables if v.categorical]
+        labelled = [v.expression for v in self.formula.variables if v.categorical or v.hashed]
+        labelled += [self.formula.outcome] * isinstance(self.family, ClassLoss)
         labelled += [self.roles["cluster"]] if "cluster" in self.roles else []
         # A column that is also used as a number must be one.
-        numeric = {v.expression.bare_column for v in self.formula.variables if not v.categorical}
-        return Intent(labels=frozenset(name for e in labelled if (name := e.bare_column) and name not in numeric))
+        numeric = {v.expression.bare_column for v in self.formula.variables if not (v.categorical or v.hashed)}
+        text = frozenset(v.expression.bare_column or "" for v in self.formula.variables if v.hashed) - numeric - {""}
+        return Intent(text, frozenset(name for e in labelled if (name := e.bare_column) and name not in numeric))
 
     @property
     def watched(self) -> Sequence[Expression]:
-        return [self.formula.outcome]
+        return [] if isinstance(self.family, ClassLoss) else [self.formula.outcome]
 
     def factors(self, schema: Schema) -> Sequence[Expression]:
-        plain = (v for v in self.formula.variables if not v.curve and not v.expression.learned_calls)
-        return [v.expression for v in plain if v.categorical or v.expression.compile(schema).kind == "text"]
+        plain = (v for v in self.formula.variables if not v.function and not v.expression.learned_calls)
+        found = [v.expression for v in plain if v.categorical or v.expression.compile(schema).kind == "text"]
+        return found + [self.formula.outcome] * isinstance(self.family, ClassLoss)
+
+    def _scorer(self, encoder: Encoder, occupied: Flags) -> tuple[Design, Flags, Roles, Inputs]:
+        roles = {role: self.roles[role] for role in PREDICTION_ROLES if role in self.roles}
+        used = columns_of([*(variable.expression for variable in encoder.design.columns.variables), *roles.values()])
+        return encoder.design, occupied, roles, Inputs.of(encoder.table.schema, used)
 
     def predictor(self, encoder: Encoder, state: State, occupied: Flags, dispersion: float) -> GLMPredictor:
-        roles = {role: self.roles[role] for role in PREDICTION_ROLES if role in self.roles}
-        used = columns_of([*(variable.expression for variable in self.formula.variables), *roles.values()])
-        return GLMPredictor(encoder.design, state, occupied, roles, dispersion, Inputs.of(encoder.table.schema, used))
+        return GLMPredictor(*self._scorer(encoder, occupied), state, dispersion)
+
+    def classifier(self, encoder: Encoder, occupied: Flags, lines: Floats, **more: Any) -> ClassPredictor:
+        assert encoder.outcome.levels
+        return ClassPredictor(*self._scorer(encoder, occupied), encoder.outcome.levels, lines, **more)
 
     def notes(self, encoder: Encoder, coefficients: Coefficients) -> list[str]:
         notes, outcome = [], encoder.outcome
         if outcome.levels and isinstance(self.family, Binomial):
             other, event = outcome.levels.values
             notes.append(f"The event is {outcome.name} = {quoted(event)}, against {quoted(other)}.")
-        for variable in encoder.design.columns.variables:
+        for variable in (one for one in encoder.design.columns.variables if not one.hashed):
             value = variable.expression.compile(encoder.table.schema)
             declared = variable.categorical or value.dtype == pl.Enum
             if not variable.levels and (note := unit_note(variable.name, value)):

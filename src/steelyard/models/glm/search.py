@@ -32,6 +32,7 @@ _SMALL_DATA = 20_000
 _LEAST_PIVOT, _SMALL_DATA_PIVOT = 1e-6, 0.05
 _PASSES_BEFORE_SUSPECTING_SEPARATION = 4
 _MOST_RANKS_LOST = 12
+SEPARATED = "separation: some outcomes are predicted perfectly, so there is no finite estimate"
 
 
 class Search:

@@ -38,15 +38,21 @@ def fit_statistics(
     if likelihood is None or "sampling_weights" in roles:
         likelihood = np.nan
     parameters = rank + family.estimates_dispersion + with_theta
-    statistics = {
+    statistics = likelihood_statistics(deviance, null, likelihood, parameters, census.rows)
+    statistics["df_resid"] = census.rows - rank
+    if isinstance(family, NegativeBinomial):
+        statistics["theta"] = family.theta
+    return statistics
+
+
+def likelihood_statistics(
+    deviance: float, null: float, likelihood: float, parameters: float, rows: float
+) -> dict[str, float | None]:
+    return {
         "deviance": deviance,
         "null_deviance": null,
         "r_squared": 1 - deviance / null if null > 0 else np.nan,
         "log_likelihood": likelihood,
         "aic": 2 * parameters - 2 * likelihood,
-        "bic": np.log(census.rows) * parameters - 2 * likelihood,
-        "df_resid": census.rows - rank,
+        "bic": np.log(rows) * parameters - 2 * likelihood,
     }
-    if isinstance(family, NegativeBinomial):
-        statistics["theta"] = family.theta
-    return dict(statistics)

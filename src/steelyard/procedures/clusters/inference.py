@@ -47,6 +47,7 @@ class Clustered(Inference):
     def __init__(self, workspace: Workspace, jackknife: bool) -> None:
         self._workspace, self._jackknife = workspace, jackknife
         self._store = Store(workspace)
+        self.negligible_leverage = 0.0 if jackknife else np.inf
 
     def survey(self, table: Table, roles: Roles) -> Plan[None]:
         self._name, self._rows = roles["cluster"].text, sum(table.part_rows)

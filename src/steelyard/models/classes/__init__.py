@@ -1,0 +1,1 @@
+"""Models of an outcome that is one of several classes."""
