@@ -17,7 +17,7 @@ from steelyard.design.folds import Folds
 from steelyard.design.rows import parse_roles
 from steelyard.engine.driver import driving
 from steelyard.kernels.descent import descend
-from steelyard.models.penalised import selection, wave
+from steelyard.models.penalised import setting, wave
 from tests.support import ROOT, SHARED, by_term, counting_reads, make_frame, needs_shared, shared_json
 
 REFERENCE = pl.read_csv(ROOT / "tests" / "reference" / "data.csv")
@@ -37,12 +37,14 @@ CASES = {
 }
 
 
-@pytest.fixture(params=["as it comes", "by passes", "shared Hessians"])
+@pytest.fixture(params=["as it comes", "by passes", "shared Hessians", "columns in memory"])
 def route(request, monkeypatch):
     if request.param != "as it comes":
-        monkeypatch.setattr(selection, "fits_in_sums", lambda layout, cells: False)
+        monkeypatch.setattr(setting, "fits_in_sums", lambda layout, cells: False)
+    if request.param == "columns in memory":
+        monkeypatch.setattr(setting, "NARROW", 0)
     if request.param == "shared Hessians":
-        monkeypatch.setattr(wave, "hessians_allowed", lambda rows, dense, slots: 2)
+        monkeypatch.setattr(wave, "hessians_allowed", lambda fitter, dense: 2)
 
 
 def at(fit, penalty):

@@ -10,6 +10,8 @@ if TYPE_CHECKING:
     from steelyard.models.classes.generative import LDA, NaiveBayes
     from steelyard.models.glm.model import GLM
     from steelyard.models.penalised.lasso import Lasso
+    from steelyard.models.penalised.stepwise import Stepwise
+    from steelyard.models.penalised.svm import SVM
     from steelyard.models.robust.huber import Huber
     from steelyard.models.robust.quantile import Quantile
     from steelyard.models.smooth.loess import Loess
@@ -26,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "GLM",
     "LDA",
+    "SVM",
     "Estimates",
     "Fit",
     "Huber",
@@ -37,6 +40,7 @@ __all__ = [
     "Quantile",
     "SmoothFit",
     "SteelyardError",
+    "Stepwise",
     "estimate",
     "fit",
     "load",
@@ -46,6 +50,8 @@ __all__ = [
 
 # Imported on first use, so that `steelyard --help` loads none of the numerical stack.
 _HOMES = {
+    "Stepwise": "models.penalised.stepwise",
+    "SVM": "models.penalised.svm",
     "LDA": "models.classes.generative",
     "NaiveBayes": "models.classes.generative",
     "LocalFit": "results.smooth",

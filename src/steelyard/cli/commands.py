@@ -155,7 +155,7 @@ def _imports_done() -> None:
 @click.option("--standardize/--no-standardize", default=None, help="Scale each penalty by its column's spread.")
 @click.option("--frequencies/--no-frequencies", default=None, help="See how often terms are kept on halves.")
 @click.option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")
-@click.option("--plot-kind", default="path", help="Or error.")
+@click.option("--plot-kind", help="coefficients, path, error, effects or progress, as the model has them.")
 def fit(formula: str, data: list[str], **options: Any) -> None:
     """Fit a regression.
 
@@ -167,9 +167,9 @@ def fit(formula: str, data: list[str], **options: Any) -> None:
     _imports_done()
     delivery = fitting.Delivery(*map(options.pop, ("as_json", "exp", "test", "save", "plot", "plot_kind")))
     model, source = fitting.take_model(formula, options, _LASSO_OPTIONS), sy.scan(data)
-    delivery.check(model, source.paths)
+    delivery.check(source.paths, model)
     result = fit(model, source, **_on_the_clock(options))
-    delivery(result, options["confidence"])
+    delivery(result)
     _end(result.interrupted)
 
 

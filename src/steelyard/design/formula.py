@@ -13,6 +13,8 @@ from steelyard.design.variables import Variable, parse_variable
 MOST_COEFFICIENTS = 12_000
 MOST_INTERACTING = 8
 MOST_CHARACTERS = 1_000_000
+MOST_BULK = 1_000_000
+_LEAST_BULK = 1000
 _MOST_NESTING = 50
 
 _TOKEN = re.compile(rf"\s*({syntax.STRING}|`[^`]*`|\*\*|[\w.\u0300-\u036f]+|\S)")
@@ -34,10 +36,22 @@ class Formula:
     variables: tuple[Variable, ...]
     terms: tuple[Term, ...]
     """The intercept, then main effects, then interactions by order."""
+    bulk: tuple[str, ...] = ()
+    """Further terms, each a plain column, that are too many to have been made into variables."""
+
+    def expanded(self, names: Sequence[str]) -> "Formula":
+        """With these taken out of the bulk, as the last terms."""
+        variables, taken = tuple(Variable(name, Expression(name, ast.Name(name))) for name in names), set(names)
+        terms = tuple((len(self.variables) + place,) for place in range(len(names)))
+        _check_count(len(self.terms + terms))
+        bulk = tuple(name for name in self.bulk if name not in taken)
+        return Formula(self.outcome, self.variables + variables, self.terms + terms, bulk)
 
 
-def parse_formula(text: str, columns: Sequence[str], where: str, reserved: Collection[str] = ()) -> Formula:
-    """`.` stands for every column that is neither in the outcome nor `reserved`."""
+def parse_formula(
+    text: str, columns: Sequence[str], where: str, reserved: Collection[str] = (), wide: bool = False
+) -> Formula:
+    """`.` stands for every column that is neither in the outcome nor `reserved`. If `wide`, there may be a bulk."""
     if not isinstance(text, str):
         raise SteelyardError("A formula is text, such as 'y ~ x + z'.")
     if len(text) > MOST_CHARACTERS:
@@ -49,9 +63,9 @@ def parse_formula(text: str, columns: Sequence[str], where: str, reserved: Colle
     known = dict.fromkeys(columns)
     outcome = Expression.parse(left.strip(), known, where)
     taken = {*outcome.columns, *reserved}
-    parser = _Parser(
-        right.strip(), known, where, [name for name in known if name not in taken and not _ROW_INDEX.fullmatch(name)]
-    )
+    others = [name for name in known if name not in taken and not _ROW_INDEX.fullmatch(name)]
+    bulk = _bulk(right.strip(), others) if wide and len(others) > _LEAST_BULK else {}
+    parser = _Parser(right.strip(), known, where, [name for name in others if name not in bulk])
     terms = sorted(parser.parse().values(), key=len)
     if not terms:
         raise SteelyardError(f"{quoted(text)} has no terms, not even an intercept.")
@@ -61,7 +75,20 @@ def parse_formula(text: str, columns: Sequence[str], where: str, reserved: Colle
     variables = tuple(parser.variables[old] for old in places)
     if any(ast.dump(v.expression.tree) == ast.dump(outcome.tree) for v in variables if v.is_plain):
         raise SteelyardError(f"{quoted(outcome.text)} is on both sides of the formula. Remove it from the right.")
-    return Formula(outcome, variables, tuple(tuple(places[index] for index in term) for term in terms))
+    return Formula(outcome, variables, tuple(tuple(places[index] for index in term) for term in terms), tuple(bulk))
+
+
+def _bulk(text: str, others: Sequence[str]) -> dict[str, None]:
+    """Where `.` is simply added, its columns that the formula does not name."""
+    tokens = ["+", *_TOKEN.findall(text), "+"]
+    dots = [at for at, token in enumerate(tokens) if token == "."]
+    before = tokens[: dots[0]] if len(dots) == 1 else []
+    if not before or before[-1] != "+" or tokens[dots[0] + 1] not in "+-" or before.count("(") != before.count(")"):
+        return {}
+    if len(others) > MOST_BULK:
+        raise SteelyardError(f"`.` stands for {len(others):,} columns, and the limit is {MOST_BULK:,}.")
+    named = {token.strip("`'\"") for token in tokens}
+    return dict.fromkeys(name for name in others if name not in named)
 
 
 def _collect(terms: Iterable[Term]) -> _Terms:
@@ -77,7 +104,9 @@ def _collect(terms: Iterable[Term]) -> _Terms:
 
 def _check_count(terms: int) -> None:
     if terms > MOST_COEFFICIENTS:
-        raise SteelyardError(f"The formula has more than {MOST_COEFFICIENTS:,} terms. Use fewer.")
+        raise SteelyardError(
+            f"The formula has more than {MOST_COEFFICIENTS:,} terms. Use fewer; or sy.Lasso, where `.` may be more."
+        )
 
 
 def _interact(left: _Terms, right: _Terms) -> _Terms:

@@ -49,10 +49,10 @@ class Rows:
         """A few rows at a time, without the counts of those that were dropped."""
         for start in range(0, len(self), length):
             own = slice(start, min(start + length, len(self)))
-            lines: Any = (self.offset, *vars(replace(self.weights)).values(), self.clusters, self.positions)
-            offset, *weights, clusters, positions = (None if line is None else line[own] for line in lines)
+            lines: Any = (self.offset, self.clusters, self.positions)
+            offset, clusters, positions = (None if line is None else line[own] for line in lines)
             x = self.x.between(own.start, own.stop)
-            yield Rows(x, self.y[own], offset, Weights(*weights), clusters, Counter(), positions)
+            yield Rows(x, self.y[own], offset, self.weights.take(own), clusters, Counter(), positions)
 
     @property
     def units(self) -> Keys | None:

@@ -6,7 +6,7 @@ from operator import mul
 
 import numpy as np
 
-from steelyard.contracts.arrays import Floats
+from steelyard.contracts.arrays import Floats, Indices
 from steelyard.contracts.errors import SteelyardError, quoted
 
 
@@ -33,6 +33,9 @@ class Weights:
     """The inverse of the row's relative variance, such as the number of trials behind a proportion."""
     sampling: Floats | None = None
     """The inverse of the row's chance of being in the data."""
+
+    def take(self, rows: Indices | slice) -> "Weights":
+        return Weights(*(None if own is None else own[rows] for own in (self.frequency, self.precision, self.sampling)))
 
     @cached_property
     def each(self) -> Floats | None:

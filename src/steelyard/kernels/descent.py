@@ -29,7 +29,7 @@ def _sweep(square: Floats, slope: Floats, l1: Floats, l2: Floats, point: Floats,
 
 
 @kernel
-def _solve(square: Floats, right: Floats) -> None:
+def solve_in_place(square: Floats, right: Floats) -> None:
     """By Cholesky's method, in place. A column that earlier ones determine gets zero."""
     size = len(right)
     for j in range(size):
@@ -62,7 +62,7 @@ def _leap(square: Floats, slope: Floats, l1: Floats, l2: Floats, point: Floats) 
             system[a, b] = square[j, support[b]]
         system[a, a] += l2[j]
         step[a] = slope[j] - l1[j] * np.sign(point[j]) - l2[j] * point[j]
-    _solve(system, step)
+    solve_in_place(system, step)
     length, first = 1.0, -1
     for a, j in enumerate(support):
         if l1[j] > 0 and point[j] * (point[j] + length * step[a]) < 0:
@@ -75,12 +75,39 @@ def _leap(square: Floats, slope: Floats, l1: Floats, l2: Floats, point: Floats) 
 
 
 @kernel
-def descend(square: Floats, slope: Floats, l1: Floats, l2: Floats, point: Floats, tolerance: float) -> bool:
+def level(points: Floats, l1: Floats, l2: Floats) -> None:
+    """Where only the differences between lines matter, move each column to where its penalty is least."""
+    count, ordered = len(points), np.empty(len(points))
+    for j in range(1, points.shape[1]):
+        mean, size = 0.0, 0.0
+        for k in range(count):
+            mean, size, at = mean + points[k, j] / count, size + abs(points[k, j]), k
+            while at and ordered[at - 1] > points[k, j]:
+                ordered[at], at = ordered[at - 1], at - 1
+            ordered[at] = points[k, j]
+        # Without a ridge it is a median, and the lower of two, which leaves one line at zero.
+        shift = mean if l1[j] == 0 else ordered[(count - 1) // 2]
+        for below in range(count + 1 if l2[j] > 0 and size else 0):
+            shift = mean - l1[j] * (2 * below - count) / (l2[j] * count)
+            if below == count or shift <= ordered[below]:
+                shift = max(shift, ordered[below - 1]) if below else shift
+                break
+        for k in range(count):
+            points[k, j] -= shift
+
+
+@kernel
+def descend(
+    square: Floats, slope: Floats, l1: Floats, l2: Floats, point: Floats, tolerance: float, coupled: int = 0
+) -> bool:
     """Minimise b'(square)b / 2 - c'b + sum(l1 |b| + l2 b^2 / 2) from `point`, where `slope` is c - square @ point.
 
     Sweeps find the signs, and a linear solve then does what would take correlated columns thousands of sweeps.
+    The point may be `coupled` runs of which only the differences matter to the quadratic.
     """
     for _ in range(_MOST_ROUNDS):
+        if coupled:
+            level(point.reshape(coupled, -1), l1, l2)
         if _sweep(square, slope, l1, l2, point, True) <= tolerance:
             return True
         support, gain = np.count_nonzero(point), np.inf

@@ -38,6 +38,8 @@ class Capabilities:
     intervals: bool = True
     terms: tuple[str, ...] = ()
     """Which it takes of the kinds of term that need a penalty: s, rff, text and hash."""
+    wide: bool = False
+    """Whether `.` may stand for more columns than X'WX could hold."""
     plots: tuple[str, ...] = ("coefficients",)
 
 

@@ -114,23 +114,28 @@ def convergence(title: str, seconds: Floats, panels: Mapping[str, Floats]) -> Fi
     return figure
 
 
-def _along_penalties(title: str, penalties: Floats, chosen: int, label: str) -> tuple[Figure, Any]:
+def _along(title: str, along: tuple[str, Floats], chosen: int, label: str) -> tuple[Figure, Any]:
     figure, (panel,) = _panels(title, [""], 4.0)
-    panel.axvline(penalties[chosen], color=_ACCENT, linestyle="--", linewidth=1)
-    panel.set(xscale="log", xlabel="penalty; the dashed line marks the chosen one", ylabel=label)
-    panel.invert_xaxis()
+    name, places = along
+    panel.axvline(places[chosen], color=_ACCENT, linestyle="--", linewidth=1)
+    panel.set(xlabel=f"{name}; the dashed line marks the chosen one", ylabel=label)
+    if name == "penalty":
+        panel.set_xscale("log")
+    else:
+        panel.locator_params(axis="x", integer=True)
+    panel.xaxis.set_inverted(places[0] > places[-1])
     return figure, panel
 
 
-def paths(title: str, penalties: Floats, lines: Any, names: Sequence[str], chosen: int) -> Figure:
-    """`lines` is sparse, with one line a name. The largest at the chosen penalty are named."""
-    figure, panel = _along_penalties(title, penalties, chosen, "coefficient times its column's standard deviation")
+def paths(title: str, along: tuple[str, Floats], lines: Any, names: Sequence[str], chosen: int) -> Figure:
+    """`along` names the places on the path. `lines` is sparse, one a name. The largest where chosen are named."""
+    figure, panel = _along(title, along, chosen, "coefficient times its column's standard deviation")
     sizes, reach = abs(lines[:, [chosen]]).toarray()[:, 0], abs(lines).max(axis=1).toarray()
     order = np.lexsort((-reach, -sizes))[: min(np.count_nonzero(reach), _MOST_PATHS)]
     for rank, line in reversed(list(enumerate(order))):
         named = {"label": " " + _plain(names[line], 25), "color": f"C{rank}"}
         panel.plot(
-            penalties,
+            along[1],
             lines[[line]].toarray()[0],
             **named if rank < _NAMED_PATHS else {"color": "0.8", "linewidth": 0.8},
         )
@@ -140,13 +145,13 @@ def paths(title: str, penalties: Floats, lines: Any, names: Sequence[str], chose
 
 
 def error_curve(
-    title: str, label: str, penalties: Floats, scores: Floats, errors: Floats | None, chosen: int
+    title: str, label: str, along: tuple[str, Floats], scores: Floats, errors: Floats | None, chosen: int
 ) -> Figure:
-    figure, panel = _along_penalties(title, penalties, chosen, label)
-    panel.plot(penalties, scores, ".-", color=_INK, markersize=4)
+    figure, panel = _along(title, along, chosen, label)
+    panel.plot(along[1], scores, ".-", color=_INK, markersize=4)
     if errors is not None:
         panel.fill_between(
-            penalties, scores - errors, scores + errors, color=_INK, alpha=0.15, linewidth=0, label="one standard error"
+            along[1], scores - errors, scores + errors, color=_INK, alpha=0.15, linewidth=0, label="one standard error"
         )
         panel.legend(fontsize=8, frameon=False)
     return figure

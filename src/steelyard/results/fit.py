@@ -272,12 +272,16 @@ class Fit(MaybePartial):
         """A Matplotlib figure. Every fit has the kind "coefficients"; some have others, and show one by default."""
         from steelyard.report import plots
 
-        kind = self._PLOTS[0] if kind is None else kind
+        kind = self._usual_plot if kind is None else kind
         require_choice("kind of plot", kind, self._PLOTS)
         figure = self._figure(kind)
         if output is not None:
             plots.save(figure, output, self._inputs)
         return figure
+
+    @property
+    def _usual_plot(self) -> str:
+        return self._PLOTS[0]
 
     def _figure(self, kind: str) -> "Figure":
         from steelyard.report import plots

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
+from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError
 from steelyard.models.penalised.path import Path
 from steelyard.procedures.uncertainty import Uncertainty
@@ -22,7 +23,7 @@ _NO_INTERVALS = "intervals that ignore the shrinking and the choice of terms wou
 
 @dataclass(frozen=True, eq=False, repr=False)
 class PenalisedFit(Fit):
-    """A fit at one penalty, with the path from which that was chosen."""
+    """One model, with the path from which that was chosen."""
 
     _PLOTS = ("path", "error", "coefficients")
 
@@ -31,68 +32,87 @@ class PenalisedFit(Fit):
         return self._detail
 
     @property
-    def penalty(self) -> float:
-        return float(self._path.measures["penalty"][self._path.chosen])
+    def _places(self) -> Floats:
+        return self._path.measures[self._path.axis]
+
+    @property
+    def _slopes(self) -> Flags:
+        return np.array(self._coefficients.terms, object) != "Intercept"
+
+    @property
+    def penalty(self) -> float | None:
+        """None where the path is not one of penalties."""
+        return self.statistics.get("penalty")
 
     def path(self) -> pl.DataFrame:
-        """One row a penalty, largest first: its fit, its criteria and any cross-validated error."""
-        measures = pl.DataFrame(dict(self._path.measures), nan_to_null=True).cast({"nonzero": pl.Int64})
-        return measures.with_columns(chosen=pl.int_range(pl.len()) == self._path.chosen)
+        """One row a model, simplest first: its fit, its criteria and any cross-validated error."""
+        measures = pl.DataFrame(dict(self._path.measures), nan_to_null=True)
+        whole = pl.col(name for name in measures.columns if name in ("nonzero", "step", "votes"))
+        return measures.with_columns(whole.cast(pl.Int64), chosen=pl.int_range(pl.len()) == self._path.chosen)
 
     def path_coefficients(self) -> pl.DataFrame:
-        """`penalty`, `term` and `estimate`, for every coefficient on the path that is not zero."""
+        """The place on the path, `term` and `estimate`, for every coefficient that is not zero."""
         entries = self._path.coefficients.tocoo()
-        terms = pl.Series(self._coefficients.names).gather(entries.col)
-        return pl.DataFrame(
-            {"penalty": self._path.measures["penalty"][entries.row], "term": terms, "estimate": entries.data}
-        )
+        terms, places = pl.Series(self._coefficients.names).gather(entries.col), self.path().to_series()
+        return pl.DataFrame({places.name: places.gather(entries.row), "term": terms, "estimate": entries.data})
 
     @property
     def has_frequencies(self) -> bool:
         return self._path.frequencies is not None
 
     def frequencies(self) -> pl.DataFrame:
-        """For each term, the share of 20 random halves of the data on which the chosen penalty keeps it."""
+        """For each term, the share that keep it: of 20 random halves of the data, or of the subsets that voted."""
         if self._path.frequencies is None:
             raise SteelyardError(
                 "There are no frequencies for a ridge fit, for one cluster, or with frequencies=False."
             )
-        return pl.DataFrame({"term": self._coefficients.names, "frequency": self._path.frequencies})[1:]
+        return pl.DataFrame({"term": self._coefficients.names, "frequency": self._path.frequencies}).filter(
+            self._slopes
+        )
+
+    @property
+    def _usual_plot(self) -> str:
+        return "path" if len(self._places) > 1 else "coefficients"
 
     def _figure(self, kind: str) -> "Figure":
         from steelyard.report import plots
 
         if kind == "coefficients":
             return super()._figure(kind)
-        path, title = self._path, f"{self._account.title}. Penalty: {self._path.how}"
-        penalties = path.measures["penalty"]
-        if len(penalties) < 2:
+        path = self._path
+        title, along = f"{self._account.title}. {path.axis.capitalize()}: {path.how}", (path.axis, self._places)
+        if len(self._places) < 2:
             raise SteelyardError("One penalty makes no path to plot. Leave penalty= out, or give several.")
         if kind == "path":
-            lines = path.coefficients[:, 1:].T.multiply(path.scales[1:, None]).tocsr()
-            figure = plots.paths(title, penalties, lines, self._coefficients.names[1:], path.chosen)
-        else:
-            scores, errors = path.measures[path.criterion], path.measures.get("cv_std_error")
-            figure = plots.error_curve(title, _CRITERIA[path.criterion], penalties, scores, errors, path.chosen)
-        return figure
+            lines = path.coefficients.T.multiply((path.scales * self._slopes)[:, None]).tocsr()
+            return plots.paths(title, along, lines, self._coefficients.names, path.chosen)
+        scores, errors = path.measures[path.criterion], path.measures.get("cv_std_error")
+        return plots.error_curve(title, _CRITERIA[path.criterion], along, scores, errors, path.chosen)
+
+    def _shown(self, exp: bool = False) -> pl.DataFrame:
+        used = pl.Series(self._coefficients.names).filter((self.table()["estimate"] != 0).to_numpy() | ~self._slopes)
+        return super()._shown(exp).filter(pl.col("term").is_in(used.implode()))
 
     def _more_tables(self) -> dict[str, pl.DataFrame]:
-        return {"path": self.path(), "frequencies": self.frequencies() if self.has_frequencies else pl.DataFrame()}
+        return super()._more_tables() | {
+            "path": self.path(),
+            "frequencies": self.frequencies() if self.has_frequencies else pl.DataFrame(),
+        }
 
     def _needs_errors(self, purpose: str) -> Uncertainty:
-        raise SteelyardError(f"{purpose} needs error bars, and a penalised fit has none: {_NO_INTERVALS}.")
+        raise SteelyardError(f"{purpose} needs error bars, and this fit has none: {_NO_INTERVALS}.")
 
     def _printout(self, exp: bool = False) -> Printout:
         plain, path, known = super()._printout(exp), self._path, self.statistics
-        shown = np.flatnonzero((self._estimates[self._coefficients.columns] != 0) | (np.arange(len(path.scales)) == 0))
-        extra = (
-            {}
-            if path.frequencies is None
-            else {"kept on halves": ["", *(f"{f:.0%}" for f in path.frequencies[shown[1:]])]}
-        )
-        rows = estimate_rows(self.table(exp)[shown], "exp(estimate)" if exp else "estimate", extra)
-        kept = f"{len(shown) - 1:,} of {len(path.scales) - 1:,} coefficients are not zero"
-        heading = [*plain.heading[:-1], f"Penalty {numbers.significant(self.penalty)}, {path.how}; {kept}"]
+        shown, extra = self._shown(exp), {}
+        if self.has_frequencies:
+            shares = shown.join(self.frequencies(), "term", "left", maintain_order="left")["frequency"]
+            label = "kept by subsets" if path.axis == "votes" else "kept on halves"
+            extra[label] = ["" if share is None else f"{share:.0%}" for share in shares]
+        rows = estimate_rows(shown, "exp(estimate)" if exp else "estimate", extra)
+        kept = f"{known['nonzero']:,.0f} of {self._slopes.sum():,} coefficients are not zero"
+        place = f"{path.axis.capitalize()} {numbers.significant(self._places[path.chosen])}"
+        heading = [*plain.heading[:-1], f"{place}, {path.how}; {kept}"]
         errors = [
             f"{label}: {' ± '.join(numbers.together([error, known[f'{name}_std_error']], known[f'{name}_std_error']))}"
             for name, label in (("cv", "Cross-validated mean deviance"), ("nested", "With the choice tested too"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from steelyard.contracts.arrays import Floats, Indices
-from steelyard.kernels.descent import descend
+from steelyard.kernels.descent import descend, level
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +32,9 @@ class ElasticNet:
 class Quadratic:
     """A Hessian with the constant eliminated, which is to centre the other columns."""
 
-    def __init__(self, square: Floats) -> None:
+    def __init__(self, square: Floats, coupled: int = 0) -> None:
+        """`coupled` is the number of predictors, if only their differences matter."""
+        self._coupled = coupled
         self._weight = square[0, 0]
         self.means = square[0] / self._weight
         self.centred = square - np.outer(square[0], self.means)
@@ -42,8 +44,10 @@ class Quadratic:
         """With this gradient at `point`. The search begins at `start`. NaN if it does not end."""
         found = np.where(np.isinf(net.l1), 0.0, start)
         slope = downhill - downhill[0] * self.means - self.centred @ (found - point)
-        if not descend(self.centred, slope, net.l1, net.l2, found, tolerance):
+        if not descend(self.centred, slope, net.l1, net.l2, found, tolerance, self._coupled):
             return found * np.nan
+        if self._coupled:
+            level(found.reshape(self._coupled, -1), net.l1, net.l2)
         found[0] = point[0] + downhill[0] / self._weight - self.means[1:] @ (found - point)[1:]
         return found
 

@@ -26,7 +26,7 @@ def minimise_together(
     values, downhill = evaluate(point)
     history: list[tuple[Floats, Floats, Floats]] = []
     for turn in range(_MOST_STEPS + 1):
-        step = _direction(downhill, history, lambda lines: solve(lines) * scales[:, None])  # noqa: B023
+        step = direction(downhill, history, lambda lines: solve(lines) * scales[:, None])  # noqa: B023
         gains = _dots(step, downhill)
         if not turn:
             goal = max(tolerance * np.median(gains), negligible)
@@ -48,14 +48,14 @@ def _dots(first: Floats, second: Floats) -> Floats:
     return np.einsum("ij,ij->i", first, second)
 
 
-def _direction(
+def direction(
     downhill: Floats, history: list[tuple[Floats, Floats, Floats]], solve: Callable[[Floats], Floats]
 ) -> Floats:
     shares = []
     for step, change, inverse in reversed(history):
         shares.append(inverse * _dots(step, downhill))
         downhill = downhill - shares[-1][:, None] * change
-    direction = solve(downhill)
+    found = solve(downhill)
     for (step, change, inverse), share in zip(history, reversed(shares), strict=True):
-        direction += (share - inverse * _dots(change, direction))[:, None] * step
-    return direction
+        found += (share - inverse * _dots(change, found))[:, None] * step
+    return found

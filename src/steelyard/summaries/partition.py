@@ -2,7 +2,7 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -23,6 +23,21 @@ _RUN_BYTES = 12 * 10**6
 _RUN_BYTES_A_COLUMN = 40_000
 
 
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Some arrays, in memory or in one scratch file."""
+
+    content: np.ndarray | Path
+    shapes: list[tuple[int, ...]]
+    types: list[np.dtype]
+    starts: list[int]
+
+    def arrays(self) -> list[np.ndarray]:
+        content = np.fromfile(check_scratch(self.content), np.uint8) if isinstance(self.content, Path) else self.content
+        places = zip(self.shapes, self.types, self.starts, strict=False)
+        return [np.ndarray(shape, dtype, content, start) for shape, dtype, start in places]
+
+
 class Store:
     """Keeps arrays in memory while the workspace allows, and in scratch files after that."""
 
@@ -40,6 +55,14 @@ class Store:
             path.write_bytes(array.data)
         self._files.append(path)
         return path
+
+    def pack(self, arrays: Sequence[np.ndarray]) -> Packed:
+        starts = np.cumsum([0, *(-(-array.nbytes // 8) * 8 for array in arrays)]).tolist()
+        content = np.empty(starts[-1], np.uint8)
+        packed = Packed(content, [array.shape for array in arrays], [array.dtype for array in arrays], starts)
+        for place, array in zip(packed.arrays(), arrays, strict=True):
+            place[...] = array
+        return replace(packed, content=self.keep(content))
 
     def discard(self) -> None:
         self._workspace.release(sum(self._reserved))

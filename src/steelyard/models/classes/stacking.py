@@ -13,7 +13,7 @@ from scipy import sparse
 
 from steelyard.contracts.arrays import Floats, Indices
 from steelyard.design.rows import Rows
-from steelyard.design.weights import Weights, weighted
+from steelyard.design.weights import weighted
 from steelyard.kernels.matrix import Dense, Layout, Matrix, Window
 from steelyard.models.contract import Scores
 from steelyard.summaries.gram import Gram
@@ -69,8 +69,7 @@ class Stack:
             dense = (mixes[:, None] * x.dense.array()).reshape(-1, len(some))
             codes = self.places[:, x.codes].transpose(1, 0, 2).reshape(-1, len(some)).astype(np.uint32, "C")
             values = ((x.values if len(x.values) else np.ones(x.codes.shape))[:, None] * mixes).reshape(-1, len(some))
-            kinds = (rows.weights.frequency, rows.weights.precision, rows.weights.sampling)
-            weights, chance = Weights(*(None if kind is None else kind[some] for kind in kinds)), chances[own, some]
+            weights, chance = rows.weights.take(some), chances[own, some]
             yield Scores(
                 Matrix(self.layout, Dense(dense), codes, np.ascontiguousarray(values)),
                 weighted((own == rows.y[some]) * 1.0, weights.each),

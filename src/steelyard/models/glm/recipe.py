@@ -42,7 +42,9 @@ class GLMRecipe:
 
     @classmethod
     def parse(cls, model: Any, family: Family, source: Source, roles: Roles, **more: Any) -> Self:
-        formula = parse_formula(model.formula, source.columns, source.label, columns_of(roles.values()))
+        formula = parse_formula(
+            model.formula, source.columns, source.label, columns_of(roles.values()), model.capabilities.wide
+        )
         for variable in formula.variables:
             if variable.function in _TAKERS and variable.function not in model.capabilities.terms:
                 raise SteelyardError(
@@ -66,7 +68,7 @@ class GLMRecipe:
     @property
     def columns(self) -> Sequence[str]:
         terms = (variable.expression for variable in self.formula.variables)
-        return columns_of([self.formula.outcome, *terms, *self.roles.values()])
+        return columns_of([self.formula.outcome, *terms, *self.roles.values()]) + self.formula.bulk
 
     @property
     def intent(self) -> Intent:

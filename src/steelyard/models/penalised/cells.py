@@ -1,18 +1,18 @@
 """Rows with the cell of each, and what any set of cells says of the columns' spread."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 import polars as pl
+from scipy import sparse
 
-from steelyard.contracts.arrays import Codes, Flags, Floats
+from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
 from steelyard.contracts.plan import View
 from steelyard.contracts.source import POSITION
 from steelyard.design.folds import Folds
 from steelyard.design.rows import Encoder, Rows
-from steelyard.design.weights import Weights
 from steelyard.solvers.penalty import ElasticNet
 
 Block = tuple[Rows, Codes]
@@ -31,6 +31,10 @@ class Dealt:
         copies = self.folds.cells if self.folds.divides_rows else 1
         return View(own.table, columns, self._prepare, own.row_bytes and own.row_bytes * copies)
 
+    @cached_property
+    def view_once(self) -> View[Block]:
+        return replace(self.view, row_bytes=None)
+
     def _prepare(self, frame: pl.DataFrame) -> Block:
         rows, cells = self.encoder.prepare(frame), self.folds.cell_of(frame)
         assert rows.positions is not None
@@ -40,10 +44,8 @@ class Dealt:
             return rows, cells
         copies = self.folds.copies(rows.positions, rows.weights.frequency, cells)
         own, places = np.nonzero(copies)
-        offset, precision, sampling = (
-            None if line is None else line[own] for line in (rows.offset, rows.weights.precision, rows.weights.sampling)
-        )
-        weights, own = Weights(copies[own, places], precision, sampling), np.ascontiguousarray(own)
+        offset, own = None if rows.offset is None else rows.offset[own], np.ascontiguousarray(own)
+        weights = replace(rows.weights.take(own), frequency=copies[own, places])
         divided = Rows(rows.x.take(own), rows.y[own], offset, weights, None, rows.dropped, rows.positions[own])
         return divided, places.astype(np.uint32)
 
@@ -78,23 +80,27 @@ class Shrinkage:
     factors: Floats
     """By stored column: zero if it is free, and infinite if it has no coefficient."""
     mix: float
-    standardize: bool
+    standardised: Flags
+    """The columns whose penalty is scaled by their spread."""
+    outputs: int
 
     def net(self, cells: Flags, outcome_deviation: float = 1.0) -> ElasticNet:
         """Scaled by these cells alone. For least squares glmnet also scales the outcome, which eases the ridge."""
         deviations = self.spread.deviations(cells)
         usable = np.isfinite(self.factors) & (deviations > 0)
-        scales, factors = deviations if self.standardize else np.ones(len(usable)), np.where(usable, self.factors, 0.0)
+        scales, factors = np.where(self.standardised, deviations, 1.0), np.where(usable, self.factors, 0.0)
         l1 = np.where(usable, self.mix * factors * scales, np.inf)
         l1[0] = 0.0
-        return ElasticNet(l1, (1 - self.mix) * factors * scales**2 / (outcome_deviation or 1.0))
+        l2 = (1 - self.mix) * factors * scales**2 / (outcome_deviation or 1.0)
+        return ElasticNet(np.tile(l1, self.outputs), np.tile(l2, self.outputs))
 
 
 @dataclass(frozen=True, eq=False)
 class Trained:
     """The path of one training set, with one line a penalty. It may be shorter than was asked."""
 
-    coefficients: Floats
+    coefficients: sparse.csr_array
+    """The columns of one linear predictor after another. A fold keeps only its last line."""
     by_cell: Floats
     """The deviance of every cell, but for a constant."""
     deviance: Floats
@@ -106,4 +112,19 @@ class Trained:
 
     @classmethod
     def joined(cls, parts: Sequence["Trained"]) -> "Trained":
-        return cls(*(np.concatenate([getattr(part, one.name) for part in parts]) for one in fields(cls)))
+        lines = (np.concatenate([getattr(part, name) for part in parts]) for name in ("by_cell", "deviance", "df"))
+        return cls(sparse.vstack([part.coefficients for part in parts], "csr"), *lines)
+
+    def with_last_only(self) -> "Trained":
+        return replace(self, coefficients=self.coefficients[-1:])
+
+    def line(self, place: int) -> Floats:
+        return self.coefficients[[place]].toarray()[0]
+
+    def widened(self, columns: Indices, width: int) -> "Trained":
+        """Where each predictor's columns are these, among so many."""
+        own, outputs = self.coefficients, self.coefficients.shape[1] // len(columns)
+        places = own.indices // len(columns) * width + columns[own.indices % len(columns)]
+        return replace(
+            self, coefficients=sparse.csr_array((own.data, places, own.indptr), (len(self.df), outputs * width))
+        )

@@ -3,21 +3,33 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 
 from steelyard.contracts.arrays import Flags, Floats
-from steelyard.contracts.plan import Plan
+from steelyard.contracts.errors import SteelyardError
+from steelyard.contracts.plan import Plan, View, summarise, summarise_as, together
+from steelyard.contracts.workspace import DEFAULT_MEMORY, Workspace
 from steelyard.design.weights import weighted
 from steelyard.kernels import loops
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.families import Family
+from steelyard.models.penalised.bulk import Bulk
 from steelyard.models.penalised.cells import Block, Dealt, Shrinkage, Spread, Trained, gaps
 from steelyard.solvers.penalty import ElasticNet
+from steelyard.summaries.groups import GroupSums
 
 # A default path ends once it has explained this share of the deviance, as glmnet's does.
-_SATURATED = 0.999
+SATURATED = 0.999
+_BYTES_AN_ENTRY = 50
+
+
+def entries_allowed(workspace: Workspace) -> int:
+    """Of X, in memory. A low limit changes nothing here, so that it changes no answer."""
+    return max(workspace.memory_limit, DEFAULT_MEMORY) // _BYTES_AN_ENTRY
 
 
 class CellCensus:
@@ -28,6 +40,7 @@ class CellCensus:
         self.census = Census(dealt.encoder.design.columns.layout, family)
         self.rows_used = 0
         """A counted row may be in several cells."""
+        self.classes = np.zeros(getattr(family, "classes", 0))
         self.constants, self.sums, self.squares = np.zeros((3, dealt.folds.cells))
 
     def update(self, block: Block) -> None:
@@ -35,6 +48,8 @@ class CellCensus:
         self.census.update(rows)
         assert rows.positions is not None
         self.rows_used += int(np.count_nonzero(np.diff(rows.positions))) + bool(len(rows))
+        if len(self.classes):
+            self.classes += np.bincount(rows.y.astype(np.int64), rows.weight, len(self.classes))
         centred = gaps(rows, self._centre)
         loops.add_by_code(cells, weighted(centred, rows.weights.all), self.sums)
         loops.add_by_code(cells, weighted(centred * centred, rows.weights.all), self.squares)
@@ -46,31 +61,77 @@ class CellCensus:
     def merge(self, other: Self) -> None:
         self.census.merge(other.census)
         self.rows_used += other.rows_used
+        self.classes += other.classes
         self.constants += other.constants
         self.sums += other.sums
         self.squares += other.squares
 
 
 class Fitter(ABC):
-    """`survey` sets `cells` and `spread`; whoever then knows which columns have coefficients sets `shrinkage`."""
+    """`survey` sets `cells` and `spread`; whoever then knows which columns have coefficients sets `shrinkage`,
+    and fills `terms` with the number of each column's term."""
 
     cells: CellCensus
     spread: Spread
     shrinkage: Shrinkage
 
-    def __init__(self, dealt: Dealt, family: Family, intercept: float) -> None:
-        self.dealt, self.family, self.intercept = dealt, family, intercept
+    scale = 1.0
+    """The null model's mean deviance, once it is known."""
+    shortfall: str | None = None
+    """Why a path ended early, if it was not for lack of convergence."""
+
+    def __init__(
+        self, dealt: Dealt, family: Family, intercept: float, workspace: Workspace, bulk: Bulk | None = None
+    ) -> None:
+        self.dealt, self.family, self.intercept, self.workspace, self.bulk = dealt, family, intercept, workspace, bulk
         self.layout = dealt.encoder.design.columns.layout
+        self.columns = self.layout.width + (len(bulk.names) if bulk else 0)
+        """Of one linear predictor. Any bulk columns come last."""
+        self.terms = np.zeros(self.columns, np.int64)
+        self.start = np.tile(intercept * (np.arange(self.columns) == 0), family.outputs)
+        empty = np.empty(0)
+        self.nothing = Trained(sparse.csr_array((0, len(self.start))), np.empty((0, dealt.folds.cells)), empty, empty)
 
     @abstractmethod
     def survey(self) -> Plan[None]: ...
+
+    def _survey_with(self, view: View[Block], *others: Plan[Any]) -> Plan[Any]:
+        """Returns the result of the last plan."""
+        census = partial(CellCensus, self.dealt, self.family, self.intercept)
+        sums = partial(GroupSums, self.layout, self.dealt.folds.cells)
+        self.cells, found, *rest = yield from together(
+            [
+                summarise(view, census, "Surveying the folds"),
+                summarise_as(view, lambda block: (block[0].x, block[0].weight, block[1]), sums, ""),
+                *others,
+            ]
+        )
+        self.spread = Spread(found.sums, found.squares)
+        if not self.family.link.unitless and self.cells.census.stored_rows:
+            self.scale = self.cells.squares.sum() / self.spread.weights.sum() or 1.0
+        return rest[-1] if rest else None
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of any rows that it has kept."""
+
+    def rescale(self, null: Trained, cells: Flags) -> None:
+        self.scale = (null.deviance[0] + self.cells.constants.sum()) / self.weight(cells) or 1.0
+
+    def unconverged(self, penalty: float) -> SteelyardError:
+        if np.isinf(penalty):
+            return SteelyardError(
+                "The fit of the terms that are not penalised did not converge. Penalise more of them."
+            )
+        return SteelyardError(
+            self.shortfall or f"The fit did not converge at a penalty of {penalty:g}. Give larger penalties."
+        )
 
     @abstractmethod
     def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:
         """The fit of the columns that `net` leaves free, and the downhill gradient of the mean loss there."""
 
     @abstractmethod
-    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats | None) -> Plan[list[Trained]]:
+    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: sparse.csr_array | None) -> Plan[list[Trained]]:
         """Only the last penalty's coefficients are kept for each. `guide` may have a start for every penalty."""
 
     @abstractmethod
@@ -92,6 +153,6 @@ class Fitter(ABC):
 
     def unsaturated(self, found: Trained, null: Trained, cut: bool) -> Trained:
         """With many rows least squares has no reason to stop: small terms may remain, and they cost no pass."""
-        plentiful = self.family.is_linear and self.cells.census.rows > self.layout.width
-        saturated = np.flatnonzero((self.explained(found.deviance, null) > _SATURATED) & (cut and not plentiful))
+        plentiful = self.family.is_linear and self.cells.census.rows > self.columns
+        saturated = np.flatnonzero((self.explained(found.deviance, null) > SATURATED) & (cut and not plentiful))
         return found.first(saturated[0] + 1) if len(saturated) else found

@@ -1,7 +1,7 @@
 """One pass for many models of one family: each has its coefficients, and the cells on which it is trained."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
@@ -9,13 +9,22 @@ import numpy as np
 from steelyard.contracts.arrays import Flags, Floats, Indices
 from steelyard.kernels.matrix import Layout, Matrix
 from steelyard.kernels.panel import Panel
-from steelyard.models.glm.families import Family
+from steelyard.models.glm.families import Family, Terms
 from steelyard.models.penalised.cells import Block
-from steelyard.summaries.gram import Gram
+from steelyard.summaries.groups import BlockGram
 
 _ENTRIES_AT_ONCE, _LEAST_ROWS = 40_000, 200
 # A held-out row's fit may run away. It must stay finite, since its weight of zero multiplies it.
 _LARGEST_PREDICTOR = 200.0
+
+
+def bounded_terms(family: Family, y: Floats, eta: Floats) -> Terms:
+    """`eta`, which is used up, has an axis for the linear predictors before that of rows. The deviance has none."""
+    if family.link.unitless:
+        np.clip(eta, -_LARGEST_PREDICTOR, _LARGEST_PREDICTOR, out=eta)
+    terms = family.terms(y, eta)
+    deviance = terms.deviance.reshape(*eta.shape[:-2], -1)
+    return replace(terms, deviance=deviance, curvature=np.broadcast_to(terms.curvature, eta.shape))
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,6 +34,7 @@ class Probe:
     dense: Indices
     """The dense columns that are in play. The lines have these, and then all the slots' columns."""
     lines: Floats
+    """One for each model and linear predictor."""
     sets: Flags
     curved: Sequence[tuple[int, Flags]] = ()
     """The Hessians that are wanted: at which model's coefficients, and over which cells."""
@@ -37,30 +47,31 @@ class Evaluation:
         self._probe, narrow = probe, Layout(len(probe.dense), probe.layout.slots)
         self.by_cell = np.zeros(probe.sets.shape)
         self.downhill = np.zeros((len(probe.lines), (probe.layout if probe.everywhere else narrow).width))
-        self.grams = [Gram(narrow) for _ in probe.curved]
+        self.grams = [BlockGram(narrow, probe.family.outputs, probe.family.coupled) for _ in probe.curved]
 
     def update(self, block: Block) -> None:
         (rows, cells), probe = block, self._probe
         x = rows.x.select(probe.dense)
         panel, weights = _panel(x), rows.weight
         whole = _panel(rows.x) if probe.everywhere else panel
-        models, sets = [model for model, _ in probe.curved], probe.sets.astype(float)
-        curvatures = np.empty((len(models), len(rows)))
+        models, sets, family = [model for model, _ in probe.curved], probe.sets.astype(float), probe.family
+        curvatures, chances = np.empty((2, len(models), family.outputs, len(rows)))
         step = max(_ENTRIES_AT_ONCE // len(probe.lines), _LEAST_ROWS)
         for own in (slice(start, start + step) for start in range(0, len(rows), step)):
             some = panel.take(own)
             eta = some.times(probe.lines)
             if rows.offset is not None:
                 eta += rows.offset[own]
-            if probe.family.link.unitless:
-                np.clip(eta, -_LARGEST_PREDICTOR, _LARGEST_PREDICTOR, out=eta)
-            terms = probe.family.terms(rows.y[own], eta)
+            terms = bounded_terms(family, rows.y[own], eta.reshape(len(sets), family.outputs, -1))
             in_cells = (np.arange(sets.shape[1])[:, None] == cells[own]) * weights[own]
             self.by_cell += terms.deviance @ in_cells.T
-            (some if whole is panel else whole.take(own)).add_products(sets @ in_cells * terms.score, self.downhill)
-            curvatures[:, own] = np.broadcast_to(terms.curvature, eta.shape)[models]
-        for gram, curvature, (_, among) in zip(self.grams, curvatures, probe.curved, strict=True):
-            x.add_gram(curvature * weights * among[cells], gram.lower, gram.diagonal)
+            pulls = ((sets @ in_cells)[:, None] * terms.score).reshape(eta.shape)
+            (some if whole is panel else whole.take(own)).add_products(pulls, self.downhill)
+            curvatures[:, :, own] = terms.curvature[models]
+            if family.coupled:
+                chances[:, :, own] = family.chances(rows.y[own], terms)[models]
+        for gram, curvature, chance, (_, among) in zip(self.grams, curvatures, chances, probe.curved, strict=True):
+            gram.add(x, weights * among[cells], curvature, chance)
 
     def merge(self, other: Self) -> None:
         self.by_cell += other.by_cell
@@ -71,18 +82,3 @@ class Evaluation:
 
 def _panel(x: Matrix) -> Panel:
     return Panel(x.layout, x.dense.array(), x.codes, x.values)
-
-
-class CellSpread:
-    def __init__(self, layout: Layout, cells: int) -> None:
-        self.sums, self.squares = np.zeros((2, cells, layout.width))
-
-    def update(self, block: Block) -> None:
-        rows, cells = block
-        weights = rows.weight
-        rows.x.add_group_sums(weights, cells, self.sums)
-        rows.x.squared().add_group_sums(weights, cells, self.squares)
-
-    def merge(self, other: Self) -> None:
-        self.sums += other.sums
-        self.squares += other.squares

@@ -1,76 +1,96 @@
-"""The plan of a lasso: learn the design, fit the path, cross-validate it, choose, and see how stable the choice is."""
+"""The plan of a lasso and its kin: learn the design, fit the path, cross-validate it, choose, and see how stable the choice is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from scipy import sparse
 
 from steelyard.contracts.arrays import Flags, Floats
-from steelyard.contracts.errors import SteelyardError, counted, quoted, suggestion
-from steelyard.contracts.plan import Plan, peek, together
+from steelyard.contracts.errors import SteelyardError, counted
+from steelyard.contracts.plan import Plan, together
 from steelyard.contracts.source import Table
-from steelyard.design.basis import undo_shifts
-from steelyard.design.columns import Coefficients, Columns, find_term
-from steelyard.design.design import Design
+from steelyard.contracts.workspace import Workspace
 from steelyard.design.folds import Folds
-from steelyard.design.rows import Encoder
+from steelyard.design.rows import WEIGHT_ROLES
 from steelyard.design.survey import Survey
 from steelyard.design.variables import Variable
-from steelyard.models.contract import Fitted
-from steelyard.models.glm.evaluation import State
-from steelyard.models.glm.null import null_intercept
-from steelyard.models.glm.preparation import check_width, learn_outcome
+from steelyard.models.contract import Capabilities, Fitted, Gatherer
+from steelyard.models.glm.preparation import learn_outcome
 from steelyard.models.glm.recipe import GLMRecipe
-from steelyard.models.penalised.cells import Dealt, Shrinkage, Trained
-from steelyard.models.penalised.fitter import Fitter
+from steelyard.models.penalised.bulk import Bulk
+from steelyard.models.penalised.cells import Trained
+from steelyard.models.penalised.choosing import Choosing
+from steelyard.models.penalised.kept import Kept
 from steelyard.models.penalised.path import Path
-from steelyard.models.penalised.streamed import Streamed
-from steelyard.models.penalised.sums import FromSums, fits_in_sums
+from steelyard.models.penalised.setting import Setting, with_bulk
 from steelyard.models.penalised.validation import LEAST_FOLDS, Scorer, Split, choose
 
-if TYPE_CHECKING:
-    from steelyard.models.penalised.lasso import Lasso
-
-# glmnet's: how far down a default path goes, with more rows than columns and with fewer.
-_LEAST_SHARE, _LEAST_SHARE_IF_WIDE = 1e-4, 1e-2
-_LEAST_MIX = 1e-3
+CAPABILITIES = Capabilities(
+    ("auto", "none"),
+    WEIGHT_ROLES,
+    clusters=True,
+    intervals=False,
+    terms=("rff", "text", "hash"),
+    wide=True,
+    plots=("path", "error", "coefficients"),
+)
 _PAIRS_OF_HALVES = 10
 # A log odds or log rate this large is on its way to infinity. A standard error this near its mean is one fold's doing.
 _RUNAWAY, _DOMINANT = 13.0, 0.9
 _RULES = {"min": "the least error", "1se": "the largest within a standard error of the least error"}
 
 
+@dataclass(frozen=True)
+class PathRecipe(GLMRecipe):
+    choosing: Choosing
+
+    def __post_init__(self) -> None:
+        if () not in self.formula.terms:
+            raise SteelyardError(f"{type(self.choosing).__name__} needs its intercept. Remove the - 1 or + 0.")
+
+    def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]:
+        recipe, bulk = yield from with_bulk(self, table, workspace)
+        table = bulk.without_gaps(table) if bulk else table
+        folds = Folds(self.choosing.folds, self.roles, table.schema, seed)
+        folds, variables = yield from together([folds.learn(table), learn_variables(recipe, table)])
+        return (yield from Selection(self.choosing, recipe, table, folds, workspace, bulk).plan(variables))
+
+
+def learn_variables(recipe: GLMRecipe, table: Table) -> Plan[list[Variable]]:
+    """The outcome first."""
+    survey = Survey(table, recipe.roles.get("frequency_weights"))
+    outcome = learn_outcome(survey, table, recipe.formula, recipe.family)
+    return together([outcome, *map(survey.variable, recipe.formula.variables)])
+
+
 @dataclass(eq=False)
 class Selection:
-    model: "Lasso"
+    model: Choosing
     recipe: GLMRecipe
     table: Table
     folds: Folds
+    workspace: Workspace
+    bulk: Bulk | None = None
 
-    def plan(self) -> Plan[Fitted]:
-        formula, survey = self.recipe.formula, Survey(self.table, self.recipe.roles.get("frequency_weights"))
-        self._outcome, self.folds, *variables = yield from together(
-            [
-                learn_outcome(survey, self.table, formula, self.recipe.family),
-                self.folds.learn(self.table),
-                *map(survey.variable, formula.variables),
-            ]
-        )
-        self._whole, self._coefficients = yield from self._fitter(variables, self.table)
-        whole = self._whole
-        self._everything = np.ones(self.folds.cells, bool)
+    def _setting(self, variables: Sequence[Variable], training: Table) -> Plan[Setting]:
+        tables = (self.table, training)
+        return Setting.surveyed(self.model, self.recipe, variables, self.folds, tables, self.workspace, self.bulk)
+
+    def plan(self, variables: Sequence[Variable]) -> Plan[Fitted]:
+        self.setting = yield from self._setting(variables, self.table)
+        self._whole = whole = self.setting.fitter
+        self._coefficients = self.setting.every_coefficient()
+        self._everything, given = np.ones(self.folds.cells, bool), self.model.given
         null, downhill = yield from self._null()
-        penalties = self._penalties(downhill)
-        found = yield from whole.whole_path(penalties, null, cut=self.model.penalty is None)
+        penalties = self.model.ladder(whole, downhill) if given is None else np.unique(given)[::-1]
+        found = yield from whole.whole_path(penalties, null, cut=given is None)
         if not len(found.df):
-            raise SteelyardError("The fit did not converge at any penalty. Look for extreme values.")
-        measures = {"penalty": penalties[: len(found.df)], **self._criteria(found, null)}
+            raise SteelyardError(whole.shortfall or "The fit did not converge at any penalty. Look for extreme values.")
+        measures = {self.model.axis: penalties[: len(found.df)], **self._criteria(found, null)}
         statistics: dict[str, float | None] = {}
         if self.model.cross_validates:
-            scorer, splits, inner = yield from self._validate(measures["penalty"], found.coefficients)
+            scorer, splits, inner = yield from self._validate(measures[self.model.axis], found.coefficients)
             measures["cv_error"], measures["cv_std_error"] = scorer.curve(splits)
             chosen = choose(measures["cv_error"], measures["cv_std_error"], self.model.rule)
             if self.model.nested:
@@ -79,7 +99,7 @@ class Selection:
                 )
         else:
             chosen = choose(measures[self.model.rule], None, self.model.rule) if self.model.chooses else 0
-        frequencies = yield from self._frequencies(penalties[chosen : chosen + 1], found.coefficients[chosen])
+        frequencies = yield from self._frequencies(penalties[chosen : chosen + 1], found.coefficients[[chosen]])
         statistics |= {name: float(line[chosen]) for name, line in measures.items() if np.isfinite(line[chosen])}
         statistics["null_deviance"] = float(null.deviance[0] + whole.cells.constants.sum())
         return self._fitted(found, measures, chosen, frequencies, statistics)
@@ -90,74 +110,21 @@ class Selection:
         free, downhill = yield from whole.null(self._everything, net)
         if not self.model.free_terms:
             return free, downhill
-        only_constant = replace(net, l1=np.where(np.arange(len(net.l1)), np.inf, 0.0))
+        only_constant = replace(net, l1=np.where(np.arange(len(net.l1)) % whole.columns, np.inf, 0.0))
         null = (yield from whole.null(self._everything, only_constant))[0]
-        levels = np.abs(free.coefficients[0] * whole.dealt.encoder.design.columns.indicators).max() > _RUNAWAY
-        if whole.cells.census.has_edge_rows and (levels or whole.explained(free.deviance, null)[0] > 1 - 1e-6):
+        lines = free.line(0).reshape(-1, whole.columns)[:, : whole.layout.width]
+        levels = np.abs(lines * whole.dealt.encoder.design.columns.indicators).max() > _RUNAWAY
+        if (whole.cells.census.has_edge_rows or whole.family.coupled) and (
+            levels or whole.explained(free.deviance, null)[0] > 1 - 1e-6
+        ):
             raise SteelyardError(
                 "The unpenalised terms predict some outcomes perfectly, so they have no finite estimate. Penalise "
                 "them, or merge rare levels; sy.GLM names the ones at fault."
             )
         return null, downhill
 
-    def _fitter(self, variables: Sequence[Variable], training: Table) -> Plan[tuple[Fitter, Coefficients]]:
-        columns, family, outcome = (
-            Columns(tuple(variables), self.recipe.formula.terms),
-            self.recipe.family,
-            self._outcome,
-        )
-        check_width(columns)
-        check = partial(family.check, name=outcome.name)
-        encoder = Encoder(self.table, Design.unshifted(columns), outcome, self.recipe.roles, check, numbered=True)
-        intercept = 0.0
-        if glimpse := (yield from peek(replace(encoder.view, table=training))):
-            # Only the intercept may absorb a shift, since it alone is not penalised.
-            shifts = encoder.design.centred_on(glimpse.x).shifts * (
-                np.arange(len(encoder.design.shifts)) < len(columns.dense)
-            )
-            encoder, intercept = replace(encoder, design=Design(columns, shifts)), null_intercept(glimpse, family)
-        in_sums = family.is_linear and fits_in_sums(columns.layout, self.folds.cells)
-        fitter = (FromSums if in_sums else Streamed)(Dealt(encoder, self.folds), family, intercept)
-        yield from fitter.survey()
-        census = fitter.cells.census
-        census.check(outcome.name, sum(self.table.part_rows))
-        if not np.isfinite(fitter.spread.squares.sum() + fitter.cells.squares.sum()):
-            raise SteelyardError("Some values are too large to square. Rescale any column beyond 1e150.")
-        coefficients = columns.coefficients(census.occupied)
-        factors = self._factors(coefficients, columns.layout.width)
-        fitter.shrinkage = Shrinkage(fitter.spread, factors, self.model.mix, self.model.standardize)
-        return fitter, coefficients
-
-    def _factors(self, coefficients: Coefficients, width: int) -> Floats:
-        """glmnet makes them add up to the number of columns."""
-        terms = list(dict.fromkeys(coefficients.terms))
-        free = [find_term(text, terms) for text in self.model.free_terms]
-        if None in free:
-            text = self.model.free_terms[free.index(None)]
-            raise SteelyardError(
-                f"The formula has no term {quoted(text)} to leave unpenalised. {suggestion(text, terms)}"
-            )
-        penalised = np.array([term not in free for term in coefficients.terms[1:]], float)
-        if not penalised.any():
-            raise SteelyardError("There is no term to penalise. Use sy.GLM for a fit without a penalty.")
-        factors = np.full(width, np.inf)
-        factors[coefficients.columns[1:]] = penalised / penalised.mean()
-        return factors
-
-    def _penalties(self, downhill: Floats) -> Floats:
-        if self.model.penalty is not None:
-            return np.unique(np.array(self.model.penalty, float))[::-1]
-        whole = self._whole
-        l1 = replace(whole.shrinkage, mix=max(self.model.mix, _LEAST_MIX)).net(self._everything).l1
-        steepest = np.abs(downhill[l1 > 0] / l1[l1 > 0]).max(initial=0.0)
-        if not steepest > 0:
-            raise SteelyardError(f"Nothing is left to fit: {quoted(self._outcome.name)} or every term is constant.")
-        wide = whole.cells.census.rows < len(self._coefficients.names) - 1
-        # A hair above, so that rounding lets no coefficient into the first fit.
-        return steepest * (1 + 1e-9) * np.geomspace(1, _LEAST_SHARE_IF_WIDE if wide else _LEAST_SHARE, self.model.steps)
-
     def _criteria(self, found: Trained, null: Trained) -> dict[str, Floats]:
-        family, census = self.recipe.family, self._whole.cells.census
+        family, census, own = self._whole.family, self._whole.cells.census, found.coefficients
         deviance = np.maximum(found.deviance + census.deviance_constant, 0)
         likelihood = np.array(
             [family.log_likelihood(one, census.likelihood_constant, census.rows, census.weight) for one in deviance],
@@ -167,12 +134,14 @@ class Selection:
         # With an unknown dispersion and too few rows, every criterion would take the fit that leaves no residual.
         if "sampling_weights" in self.recipe.roles or (family.estimates_dispersion and not plentiful):
             likelihood[:] = np.nan
+        slopes = sparse.csr_array(((own.indices % self._whole.columns > 0) * 1.0, own.indices, own.indptr), own.shape)
+        found = replace(found, df=found.df - family.coupled)
         parameters, dispersion = found.df + family.estimates_dispersion, 1.0
         if family.estimates_dispersion:
             # From the least penalised fit, which must be near enough to one with no penalty.
             dispersion = deviance[-1] / (census.rows - found.df[-1]) if plentiful and self.model.chooses else np.nan
         return {
-            "nonzero": np.count_nonzero(found.coefficients[:, 1:], axis=1).astype(float),
+            "nonzero": slopes.sum(axis=1),
             "df": found.df,
             "deviance": deviance,
             "r_squared": self._whole.explained(found.deviance, null),
@@ -184,7 +153,9 @@ class Selection:
     def _splits(self, among: Flags) -> list[Split]:
         return self.folds.training(among & (self._whole.spread.weights > 0))
 
-    def _validate(self, penalties: Floats, guide: Floats) -> Plan[tuple[Scorer, list[Split], list[list[Split]]]]:
+    def _validate(
+        self, penalties: Floats, guide: sparse.csr_array
+    ) -> Plan[tuple[Scorer, list[Split], list[list[Split]]]]:
         splits = self._splits(self._everything)
         if len(splits) < LEAST_FOLDS or self._whole.cells.census.rows < 3:
             raise SteelyardError(
@@ -194,9 +165,9 @@ class Selection:
         inner = [self._splits(cells) for cells, _ in splits] if self.model.nested else []
         sets = list({cells.tobytes(): cells for own in (splits, *inner) for cells, _ in own}.values())
         if any(map(_is_learned, self.recipe.formula.variables)):
-            paths = []
-            for first in range(0, len(sets), self.folds.cells):
-                some = sets[first : first + self.folds.cells]
+            # Fits that keep their rows would each hold a copy.
+            paths, step = [], 1 if isinstance(self._whole, Kept) else self.folds.cells
+            for some in (sets[first : first + step] for first in range(0, len(sets), step)):
                 paths += yield from together([self._relearned(cells, penalties) for cells in some])
         else:
             paths = yield from self._whole.paths(sets, penalties, guide)
@@ -218,15 +189,17 @@ class Selection:
             ) from None
         for at, variable in zip(places, learned, strict=True):
             variables[at] = replace(variable, levels=variables[at].levels)
-        fitter, _ = yield from self._fitter(variables, training)
-        return (yield from fitter.paths([cells], penalties, None))[0]
+        fitter = (yield from self._setting([self._whole.dealt.encoder.outcome, *variables], training)).fitter
+        (path,) = yield from fitter.paths([cells], penalties, None)
+        fitter.close()
+        return path
 
-    def _frequencies(self, penalty: Floats, point: Floats) -> Plan[Floats | None]:
+    def _frequencies(self, penalty: Floats, point: sparse.csr_array) -> Plan[Floats | None]:
         filled = self._whole.spread.weights > 0
-        if not self.model.frequencies or filled.sum() < 2 or not self.model.mix:
+        if not self.model.wants_frequencies or filled.sum() < 2:
             return None
-        paths = yield from self._whole.paths(self.folds.halves(filled, _PAIRS_OF_HALVES), penalty, point[None])
-        used = [path.coefficients[0, self._coefficients.columns] != 0 for path in paths if len(path.df)]
+        paths = yield from self._whole.paths(self.folds.halves(filled, _PAIRS_OF_HALVES), penalty, point)
+        used = [path.line(0)[self._coefficients.columns] != 0 for path in paths if len(path.df)]
         return np.mean(used, axis=0) if used else None
 
     def _fitted(
@@ -238,17 +211,17 @@ class Selection:
         statistics: dict[str, float | None],
     ) -> Fitted:
         whole, recipe, columns = self._whole, self.recipe, self._coefficients.columns
-        encoder, census, basis = whole.dealt.encoder, whole.cells.census, undo_shifts(whole.dealt.encoder.design)
+        encoder, census, basis = whole.dealt.encoder, whole.cells.census, self.setting.basis()
         lines = sparse.csr_array((basis @ found.coefficients.T)[columns].T)
-        scales = whole.spread.deviations(self._everything)[columns]
+        scales = whole.spread.deviations(self._everything)[columns % whole.columns]
         criterion = self.model.rule if self.model.rule in measures else "cv_error"
-        notes = recipe.notes(encoder, self._coefficients)
+        notes = recipe.notes(encoder, self._coefficients) + ([whole.shortfall] if whole.shortfall else [])
         notes += _cautions(measures, criterion, chosen) if self.model.chooses else []
         return Fitted(
             title=f"{recipe.family.title}, {self.model.kind}: {recipe.shown}",
-            predictor=recipe.predictor(encoder, State(recipe.family, found.coefficients[chosen]), census.occupied, 1.0),
+            predictor=self.setting.predictor(found.line(chosen)),
             coefficients=self._coefficients,
-            estimates=found.coefficients[chosen],
+            estimates=found.line(chosen),
             basis=basis,
             withheld={},
             statistics=statistics,
@@ -281,7 +254,8 @@ def _cautions(measures: dict[str, Floats], criterion: str, chosen: int) -> list[
         )
     material = 1e-3 * scores[chosen] if criterion == "cv_error" else 1.0
     if 0 < chosen == known - 1 and scores[chosen - 1] - scores[chosen] > material:
-        notes.append("The least penalty on the path was chosen, and a smaller one would be better still.")
+        further = "a smaller penalty" if "penalty" in measures else "more steps"
+        notes.append(f"The last model on the path was chosen, and {further} might be better still.")
     if criterion == "cv_error" and (measures["cv_std_error"] > _DOMINANT * scores).any():
         notes.append(
             "At some penalties one fold has nearly all the error, which sways the choice. Look for extreme values."

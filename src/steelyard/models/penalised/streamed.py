@@ -2,17 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import takewhile
 
 import numpy as np
+from scipy import sparse
 
 from steelyard.contracts.arrays import Flags, Floats, Indices
-from steelyard.contracts.errors import SteelyardError
-from steelyard.contracts.plan import Plan, summarise, together
-from steelyard.models.penalised.cells import Spread, Trained
-from steelyard.models.penalised.fitter import CellCensus, Fitter
-from steelyard.models.penalised.passes import CellSpread
+from steelyard.contracts.plan import Plan
+from steelyard.models.penalised.cells import Trained
+from steelyard.models.penalised.fitter import Fitter
 from steelyard.models.penalised.wave import Model, Wave, hessians_allowed
 from steelyard.solvers.penalty import ElasticNet, Quadratic
 
@@ -20,45 +18,37 @@ from steelyard.solvers.penalty import ElasticNet, Quadratic
 _TOLERANCE, _FOLD_TOLERANCE = 1e-11, 3e-8
 # Where passes are dear, a fold stops sooner. Its error is then out by a thousandth of its standard error.
 _MANY_VALUES, _LOOSER = 10**7, 7
-_NARROW, _ROWS_A_COLUMN = 600, 20
+NARROW, _ROWS_A_COLUMN = 600, 20
 _LEAST_ADDED = 30
 _WAVE_PENALTIES, _WAVE_ENTRIES = 10, 2_000_000
 
 
 class Streamed(Fitter):
-    _scale = 1.0
-    """The null model's mean deviance, once it is known."""
-
     def survey(self) -> Plan[None]:
         self._hessians: dict[float, Quadratic | None] = {}
-        view, cells = self.dealt.view, self.dealt.folds.cells
-        self.cells, found = yield from together(
-            [
-                summarise(view, partial(CellCensus, self.dealt, self.family, self.intercept), "Surveying the folds"),
-                summarise(view, partial(CellSpread, self.layout, cells), ""),
-            ]
-        )
-        self.spread = Spread(found.sums, found.squares)
-        if not self.family.link.unitless and self.cells.census.stored_rows:
-            self._scale = self.cells.squares.sum() / self.spread.weights.sum() or 1.0
+        return self._survey_with(self.dealt.view)
+
+    def _in_any(self, flags: Sequence[Flags] | Flags) -> Flags:
+        """The columns that are flagged in any model and linear predictor."""
+        return np.reshape(flags, (-1, self.columns)).any(0)
 
     @property
     def _narrow(self) -> bool:
         """Then every column is in play from the start, and one wave can take the whole path."""
         width = self.layout.width
-        return width <= _NARROW and self.cells.census.stored_rows >= _ROWS_A_COLUMN * width
+        return width * self.family.outputs <= NARROW and self.cells.census.stored_rows >= _ROWS_A_COLUMN * width
 
     def _solve(self, models: Sequence[Model], tolerance: float) -> Plan[None]:
         """The working set grows until no column outside it would move."""
-        usable = np.any([np.isfinite(model.net.l1) for model in models], axis=0)
+        usable = self._in_any([np.isfinite(model.net.l1) for model in models])
         for model in models:
             # The whole fit's Hessians have all its columns, of which these are some.
-            if model.quadratic and len(model.quadratic.means) != usable.sum():
+            if model.quadratic and len(model.quadratic.means) != usable.sum() * self.family.outputs:
                 model.quadratic = None
-        started = np.any([(model.point != 0) | (model.net.l1 == 0) for model in models], axis=0)
+        started = self._in_any([(model.point != 0) | (model.net.l1 == 0) for model in models])
         working, settled = np.flatnonzero(usable & (started | self._narrow) | (np.arange(len(usable)) == 0)), False
         while True:
-            wave = Wave(self, working, self._scale, tolerance)
+            wave = Wave(self, working, self.scale, tolerance)
             if not self._narrow and len(working) < usable.sum():
                 more = self._violators(models, (yield from wave.gradients(models)), working)
                 if len(more):
@@ -72,26 +62,26 @@ class Streamed(Fitter):
             if not models:
                 return
 
-    @staticmethod
-    def _violators(models: Sequence[Model], gradients: Floats, working: Indices) -> Indices:
-        excess = np.nan_to_num(np.abs(gradients) / [model.net.l1 for model in models], posinf=0)
+    def _violators(self, models: Sequence[Model], gradients: Floats, working: Indices) -> Indices:
+        excess = np.nan_to_num(np.abs(gradients) / [model.net.l1 for model in models], posinf=0).reshape(
+            -1, self.columns
+        )
         excess[:, working] = 0.0
         worst = excess.max(0)
         order = np.argsort(-worst, kind="stable")[: max(len(working), _LEAST_ADDED)]
         return order[worst[order] > 1 + 1e-9]
 
     def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:
-        point = self.intercept * (np.arange(self.layout.width) == 0)
-        model = Model(cells, net.times(np.inf), point)
+        model = Model(cells, net.times(np.inf), self.start)
         yield from self._solve([model], _TOLERANCE)
         if not model.converged:
-            raise SteelyardError("The fit of the terms that are not penalised did not converge. Penalise more of them.")
-        self._scale = (model.deviance + self.cells.constants.sum()) / self.weight(cells) or 1.0
-        working = np.union1d([0], np.flatnonzero(model.point))
-        return _trained([model]), (yield from Wave(self, working, self._scale).gradients([model]))[0]
+            raise self.unconverged(np.inf)
+        self.rescale(found := _trained([model]), cells)
+        working = np.union1d([0], np.flatnonzero(self._in_any(model.point != 0)))
+        return found, (yield from Wave(self, working, self.scale).gradients([model]))[0]
 
     def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
-        cells, last, parts = np.ones(self.dealt.folds.cells, bool), null.coefficients[0], []
+        cells, last, parts = np.ones(self.dealt.folds.cells, bool), null.line(0), []
         net, size = self.net(cells), len(penalties) if self._narrow else _WAVE_PENALTIES
         for start in range(0, len(penalties), size):
             models = [Model(cells, net.times(penalty), last) for penalty in penalties[start : start + size]]
@@ -100,28 +90,26 @@ class Streamed(Fitter):
                 self._hessians = {penalty: model.quadratic for penalty, model in zip(penalties, models, strict=True)}
             parts.append(found := _trained(models))
             if len(found.df) < len(models) and not cut:
-                penalty = penalties[start + len(found.df)]
-                raise SteelyardError(f"The fit did not converge at a penalty of {penalty:g}. Give larger penalties.")
+                raise self.unconverged(penalties[start + len(found.df)])
             parts[-1] = self.unsaturated(found, null, cut)
             if parts[-1] is not found or len(found.df) < len(models):
                 break
-            last = found.coefficients[-1]
+            last = found.line(-1)
         return Trained.joined(parts)
 
-    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats | None) -> Plan[list[Trained]]:
+    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: sparse.csr_array | None) -> Plan[list[Trained]]:
         """As many sets and penalties go together as have room, and where the rows are few, Hessians of their own."""
-        if guide is None:
-            guide = np.tile(self.intercept * (np.arange(self.layout.width) == 0), (len(penalties), 1))
-        room = max(_WAVE_ENTRIES // self.layout.width, 1)
+        starts = np.tile(self.start, (len(penalties), 1)) if guide is None else guide.toarray()
+        room = max(_WAVE_ENTRIES // len(self.start), 1)
         size = min(len(penalties) if self._narrow else _WAVE_PENALTIES, room)
         if not self._narrow:
-            dense = min(2 * int(guide.any(0).sum()) + _LEAST_ADDED, self.layout.dense)
-            allowed = hessians_allowed(self.cells.census.stored_rows, dense, self.layout.slots)
+            dense = min(2 * int(self._in_any(starts != 0).sum()) + _LEAST_ADDED, self.layout.dense)
+            allowed = hessians_allowed(self, dense)
             size = size if self.family.is_linear else min(size, allowed)
             room = min(room, allowed * size if self.family.is_linear else allowed)
         found = []
         for first in range(0, len(sets), step := max(room // size, 1)):
-            found += yield from self._paths(sets[first : first + step], penalties, guide, size)
+            found += yield from self._paths(sets[first : first + step], penalties, starts, size)
         return found
 
     def _paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats, size: int) -> Plan[list[Trained]]:
@@ -141,7 +129,7 @@ class Streamed(Fitter):
                 own += wave
                 for model in own[:-1]:
                     model.point, model.quadratic = model.point[:0], None
-        return [replace(_trained(own, False), coefficients=own[-1].point[None]) for own in done]
+        return [replace(_trained(own, False), coefficients=sparse.csr_array(own[-1].point[None])) for own in done]
 
 
 def _trained(models: Sequence[Model], coefficients: bool = True) -> Trained:
@@ -149,7 +137,7 @@ def _trained(models: Sequence[Model], coefficients: bool = True) -> Trained:
     width, cells = len(models[-1].point), len(models[0].cells)
     models = list(takewhile(lambda model: model.converged, models))
     return Trained(
-        np.array([model.point for model in models if coefficients]).reshape(-1, width),
+        sparse.csr_array(np.array([model.point for model in models if coefficients]).reshape(-1, width)),
         np.array([model.by_cell for model in models]).reshape(-1, cells),
         np.array([model.deviance for model in models]),
         np.array([model.df for model in models]),

@@ -1,12 +1,13 @@
 """Least squares from one pass: a Gram matrix for each cell, from which every training set's follows by addition."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Self
 
 import numpy as np
+from scipy import sparse
 
 from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError
@@ -68,7 +69,7 @@ class Sums:
         fitted = np.array([np.vecdot(points @ square, points) for square in self.squares]).T
         by_cell = np.maximum(self.totals - 2 * points @ self.products.T + fitted, 0)
         coefficients = points + self.centre * (np.arange(points.shape[1]) == 0)
-        return Trained(coefficients, by_cell, by_cell[:, cells].sum(1), df)
+        return Trained(sparse.csr_array(coefficients), by_cell, by_cell[:, cells].sum(1), df)
 
     def path(self, cells: Flags, net: ElasticNet, penalties: Floats, whole: bool) -> Trained:
         (quadratic, downhill, variance), zero = self.of(cells), np.zeros(self.products.shape[1])
@@ -86,15 +87,14 @@ class Sums:
             if whole:
                 df[place] = quadratic.degrees_of_freedom(net.times(penalty), points[-1])
         found = self.trained(cells, np.array(points[1:]), df)
-        return found if whole else replace(found, coefficients=found.coefficients[-1:])
+        return found if whole else found.with_last_only()
 
 
 class FromSums(Fitter):
     sums: Sums
 
     def survey(self) -> Plan[None]:
-        view, cells, centre = self.dealt.view, self.dealt.folds.cells, self.intercept
-        view = replace(view, row_bytes=None)
+        view, cells, centre = self.dealt.view_once, self.dealt.folds.cells, self.intercept
         self.cells, found = yield from together(
             [
                 summarise(view, partial(CellCensus, self.dealt, self.family, centre), "Adding up the folds"),
@@ -102,16 +102,19 @@ class FromSums(Fitter):
             ]
         )
         squares = np.array([gram.among(np.arange(self.layout.width)) for gram in found.grams])
-        self.sums = Sums(squares, found.products, self.cells.squares, centre)
+        self.sums = self._finished(Sums(squares, found.products, self.cells.squares, centre))
         self.spread = Spread(squares[:, 0], squares.diagonal(0, 1, 2))
+
+    def _finished(self, sums: Sums) -> Sums:
+        return sums
 
     def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:
         yield from ()
         found = self.sums.path(cells, net, np.array([np.inf]), True)
-        point = found.coefficients[0] - self.intercept * (np.arange(self.layout.width) == 0)
+        point = found.line(0) - self.start
         return found, (self.sums.products[cells].sum(0) - self.sums.squares[cells].sum(0) @ point) / self.weight(cells)
 
-    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats | None) -> Plan[list[Trained]]:
+    def paths(self, sets: Sequence[Flags], penalties: Floats, guide: sparse.csr_array | None) -> Plan[list[Trained]]:
         work = [partial(self.sums.path, cells, self.net(cells), penalties, False) for cells in sets]
         return map_tasks(work, "Fitting the folds")
 

@@ -6,7 +6,7 @@ which the gradients alone decide.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -58,8 +58,10 @@ class _Search:
     slow: bool = True
 
 
-def hessians_allowed(rows: int, dense: int, slots: tuple[int, ...]) -> int:
-    work, size = rows * (dense**2 + _SLOT_WORK * (1 + len(slots))), 8 * (dense + sum(slots)) ** 2
+def hessians_allowed(fitter: Fitter, dense: int) -> int:
+    slots, outputs = fitter.layout.slots, fitter.family.outputs
+    grams = fitter.cells.census.stored_rows * outputs * ((outputs + 1) / 2 if fitter.family.coupled else 1)
+    work, size = grams * (dense**2 + _SLOT_WORK * (1 + len(slots))), 8 * (outputs * (dense + sum(slots))) ** 2
     return int(max(min(_HESSIAN_WORK / work, _HESSIAN_BYTES / size), _FEW_HESSIANS))
 
 
@@ -77,6 +79,14 @@ class Wave:
     def tolerance(self) -> float:
         return self.precision * self.scale
 
+    @cached_property
+    def _flat(self) -> Indices:
+        """Of the working columns in a model's point, which has every linear predictor's."""
+        return (np.arange(self.fitter.family.outputs)[:, None] * self.fitter.columns + self.working).ravel()
+
+    def _quadratic(self, square: Floats) -> Quadratic:
+        return Quadratic(square, self.fitter.family.outputs * self.fitter.family.coupled)
+
     @property
     def _dense(self) -> Indices:
         return self.working[self.working < self.fitter.layout.dense]
@@ -89,8 +99,8 @@ class Wave:
 
     def _probe(self, models: Sequence[Model], points: Sequence[Floats]) -> Probe:
         layout = self.fitter.layout
-        lines = np.zeros((len(models), len(self._dense) + sum(layout.slots)))
-        lines[:, self._places] = points
+        lines = np.zeros((len(models) * self.fitter.family.outputs, len(self._dense) + sum(layout.slots)))
+        lines[:, self._places] = np.reshape(points, (len(lines), -1))
         return Probe(self.fitter.family, layout, self._dense, lines, np.array([model.cells for model in models]))
 
     def _evaluate(self, probe: Probe, label: str) -> Plan[Evaluation]:
@@ -98,23 +108,25 @@ class Wave:
 
     def gradients(self, models: Sequence[Model]) -> Plan[Floats]:
         """Of the mean loss, downhill, in every column."""
-        probe = replace(self._probe(models, [model.point[self.working] for model in models]), everywhere=True)
+        probe = replace(self._probe(models, [model.point[self._flat] for model in models]), everywhere=True)
         found = yield from self._evaluate(probe, "Checking the other columns")
-        return found.downhill / np.array([[self.fitter.weight(model.cells)] for model in models])
+        return found.downhill.reshape(len(models), -1) / np.array(
+            [[self.fitter.weight(model.cells)] for model in models]
+        )
 
     def settle(self, models: Sequence[Model]) -> Plan[None]:
         """Each model ends at its best point in the working set, with its deviances; or else with a `df` of NaN."""
         searches = []
         for model in models:
-            net, model.df = model.net.take(self.working), np.nan
-            start = np.where(np.isinf(net.l1), 0.0, model.point[self.working])
+            net, model.df = model.net.take(self._flat), np.nan
+            start = np.where(np.isinf(net.l1), 0.0, model.point[self._flat])
             searches.append(_Search(model, self.fitter.weight(model.cells), net, start, np.zeros(len(start))))
             searches[-1].slow = model.quadratic is None
         for number in range(_MOST_PASSES):
             if not searches:
                 return
             probe = self._probe([one.model for one in searches], [one.base + one.step for one in searches])
-            curved, own = self._wishes(searches, probe.lines)
+            curved, own = self._wishes(searches, probe.lines.reshape(len(searches), -1))
             found = yield from self._evaluate(replace(probe, curved=curved), f"Fitting the path, pass {number + 1}")
             self._renew(searches, found, curved, own)
             searches = [one for at, one in enumerate(searches) if self._advance(one, found, at)]
@@ -122,7 +134,7 @@ class Wave:
     def _wishes(self, searches: Sequence[_Search], lines: Floats) -> tuple[list[tuple[int, Flags]], list[int] | None]:
         """The Hessians to gather; and which is each model's, unless they are shared. -1 keeps the last."""
         linear, wishes, own = self.fitter.family.is_linear, dict[bytes, tuple[int, int]](), []
-        allowed = hessians_allowed(self.fitter.cells.census.stored_rows, len(self._dense), self.fitter.layout.slots)
+        allowed = hessians_allowed(self.fitter, len(self._dense))
         for at, one in enumerate(searches):
             key = one.model.cells.tobytes() + (b"" if linear else lines[at].tobytes())
             wanted = one.slow or (not linear and len(searches) <= allowed and allowed > _FEW_HESSIANS)
@@ -144,7 +156,7 @@ class Wave:
         pairs = zip(found.grams, curved, strict=True)
         squares = [gram.among(self._places) / self.fitter.weight(cells) for gram, (_, cells) in pairs]
         if own is not None:
-            quadratics = list(map(Quadratic, squares))
+            quadratics = list(map(self._quadratic, squares))
             for one, place in zip(searches, own, strict=True):
                 one.model.quadratic = quadratics[place] if place >= 0 else one.model.quadratic
             return
@@ -157,7 +169,7 @@ class Wave:
                 mark = round(16 * float(np.nan_to_num(np.interp(deviance, marks, np.arange(len(marks)))))) / 16
                 if mark not in between:
                     low, high, share = order[int(mark)], order[int(np.ceil(mark))], mark % 1
-                    between[mark] = Quadratic((1 - share) * squares[low] + share * squares[high])
+                    between[mark] = self._quadratic((1 - share) * squares[low] + share * squares[high])
                 one.model.quadratic = between[mark]
 
     def _advance(self, search: _Search, found: Evaluation, at: int) -> bool:
@@ -169,7 +181,8 @@ class Wave:
         if not value <= search.value + 1e-13 * abs(search.value):
             search.step, search.slow = search.step / 2, True
             return np.isfinite(search.value) and quadratic.gain(search.step) > _SHORTEST_STEP * self.tolerance
-        downhill = found.downhill[at, self._places] / search.weight
+        outputs = self.fitter.family.outputs
+        downhill = found.downhill[at * outputs : (at + 1) * outputs, self._places].ravel() / search.weight
         goal = quadratic.minimise(search.net, point, downhill, point, 1e-6 * self.tolerance)
         gain = quadratic.gain(step := goal - point)
         model.deviance = deviance - 2 * search.weight * (downhill @ step - gain)
@@ -179,6 +192,6 @@ class Wave:
             search.base, search.step, search.value, search.gain = point, step, value, gain
         elif gain == gain:
             model.point = np.zeros(len(model.point))
-            model.point[self.working], model.by_cell = goal, found.by_cell[at]
+            model.point[self._flat], model.by_cell = goal, found.by_cell[at]
             model.df = quadratic.degrees_of_freedom(search.net, goal) if model.cells.all() else 0.0
         return gain > self.tolerance

@@ -1,0 +1,104 @@
+"""Plain columns that are too many to treat one by one. They are read some thousands at a time, and kept as arrays."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from steelyard.contracts.arrays import Floats, Indices
+from steelyard.contracts.plan import Plan, View, map_tasks, summarise
+from steelyard.contracts.source import POSITION, Table
+from steelyard.contracts.workspace import Workspace
+from steelyard.summaries.partition import Packed, Store
+
+_VALUES_AT_ONCE, _MOST_COLUMNS, _LEAST_COLUMNS = 5_000_000, 10_000, 8
+_NAMED_CAUSES = 5
+
+
+class _Lines:
+    def __init__(self) -> None:
+        self.positions: list[Indices] = []
+        self.lines: list[Floats] = []
+
+    def update(self, frame: pl.DataFrame) -> None:
+        self.positions.append(frame.get_column(POSITION).to_numpy())
+        self.lines.append(frame.to_numpy(order="fortran").T.astype(float, copy=False))
+
+    def merge(self, other: Self) -> None:
+        self.positions += other.positions
+        self.lines += other.lines
+
+
+@dataclass(frozen=True, eq=False)
+class Bulk:
+    names: Sequence[str]
+    store: Store
+    chunks: list[Packed]
+    """Each is some columns, one to a line, less their `shifts`."""
+    shifts: Floats
+    positions: Indices
+    unusable: Indices
+    """The positions of rows that lack a value."""
+    dropped: Counter[str]
+
+    @classmethod
+    def read(cls, table: Table, names: Sequence[str], workspace: Workspace) -> Plan["Bulk"]:
+        step = int(np.clip(_VALUES_AT_ONCE // max(sum(table.part_rows), 1), _LEAST_COLUMNS, _MOST_COLUMNS))
+        store, chunks, shifts, dropped, bad = Store(workspace), [], [], Counter[str](), None
+        for start in range(0, len(names), step):
+            own = tuple(names[start : start + step])
+            view = View(table, (*own, POSITION), partial(_only, own))
+            found = yield from summarise(view, _Lines, f"Reading columns from {start + 1:,} of {len(names):,}")
+            positions = np.concatenate([np.empty(0, np.int64), *found.positions])
+            lines = np.concatenate([np.empty((len(own), 0)), *(part[:-1] for part in found.lines)], axis=1)
+            bad = np.zeros(len(positions), bool) if bad is None else bad
+            if not np.isfinite(lines.sum()):
+                gaps = ~np.isfinite(lines)
+                for column in gaps.argmax(0)[gaps.any(0) & ~bad].tolist():
+                    cause = f"lack {own[column]}"
+                    dropped[cause if cause in dropped or len(dropped) < _NAMED_CAUSES else "lack another column"] += 1
+                bad |= gaps.any(0)
+                lines[gaps] = 0.0
+            shifts.append(lines @ ~bad / max((~bad).sum(), 1))
+            chunks.append(store.pack([np.subtract(lines, shifts[-1][:, None], order="C")]))
+        return cls(names, store, chunks, np.concatenate(shifts), positions, positions[bad], dropped)
+
+    def without_gaps(self, table: Table) -> Table:
+        if not len(unusable := self.unusable):
+            return table
+        return table.where(lambda frame: ~frame.get_column(POSITION).is_in(unusable), (POSITION,), "complete")
+
+    def _spread_out(self, lines: Floats, rows: Indices) -> Floats:
+        """From values for the rows at these places, to sums for each row that was read."""
+        if len(rows) == len(self.positions) and (np.diff(rows) == 1).all():
+            return lines
+        return np.array([np.bincount(rows, line, len(self.positions)) for line in lines])
+
+    def products(self, lines: Floats, rows: Indices, power: int = 1) -> Plan[Floats]:
+        """lines @ X, with X's entries raised to a power."""
+        work = [partial(_product, chunk, self._spread_out(lines, rows), power) for chunk in self.chunks]
+        return np.hstack((yield from map_tasks(work, "Checking the other columns")))
+
+    def lines(self, columns: Indices, rows: Indices) -> Iterator[Floats]:
+        """Of some columns, which are in order."""
+        start = 0
+        for chunk in self.chunks:
+            stop = start + chunk.shapes[0][0]
+            if len(own := columns[slice(*np.searchsorted(columns, [start, stop]))]):
+                yield chunk.arrays()[0][own - start].take(rows, 1)
+            start = stop
+
+
+def _only(names: tuple[str, ...], frame: pl.DataFrame) -> pl.DataFrame:
+    """A filter may have brought columns of its own."""
+    wanted = [*names, POSITION]
+    return frame if frame.columns == wanted else pl.DataFrame(list(map(frame.get_column, wanted)))
+
+
+def _product(chunk: Packed, lines: Floats, power: int) -> Floats:
+    values = chunk.arrays()[0]
+    return lines @ (values if power == 1 else values**power).T
