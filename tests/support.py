@@ -40,6 +40,7 @@ def make_frame(rows=1500, seed=0):
             "event": (rng.logistic(eta) > 0).astype(int),
             "count": rng.poisson(np.exp(eta) * rng.gamma(3, 1 / 3, rows)),
             "cost": rng.gamma(2, np.exp(eta) / 2),
+            "note": np.array(["Dear sir", "hi there, hi", "dear me!", "so-so"])[(g + (rng.random(rows) < 0.3)) % 4],
         }
     )
 

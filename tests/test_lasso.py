@@ -217,7 +217,7 @@ def test_a_table_of_counts_is_cross_validated_as_its_rows_are():
 def test_a_small_term_beside_a_large_one(frame):
     data = frame.with_columns(y=100 * pl.col("x") + 2 * pl.col("z") + pl.col("y") / 10)
     assert by_term(sy.fit(sy.Lasso("y ~ x + z"), data))["z"] == pytest.approx(2, abs=0.05)
-    assert "a smaller one would be better" in repr(sy.fit(sy.Lasso("y ~ x + z", penalty=[1, 0.8]), data))
+    assert "a smaller penalty might be better" in repr(sy.fit(sy.Lasso("y ~ x + z", penalty=[1, 0.8]), data))
 
 
 def test_free_terms_count_as_explained(frame, route):
@@ -311,7 +311,7 @@ def test_it_offers_no_intervals(frame):
     fit = sy.fit(sy.Lasso("y ~ x + z", penalty=0.01), frame)
     assert fit.table()["lower"].is_null().all()
     for ask in (lambda: fit.test("x"), lambda: fit.predict(frame, interval="mean")):
-        with pytest.raises(sy.SteelyardError, match="a penalised fit has none"):
+        with pytest.raises(sy.SteelyardError, match="this fit has none"):
             ask()
 
 

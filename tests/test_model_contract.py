@@ -25,23 +25,47 @@ EXAMPLES = {
         sy.GLM("event ~ scale(x) + g + C(k)", family="binomial", link="probit"),
         sy.GLM("count ~ x + h", family="negative_binomial", exposure="z"),
         sy.GLM("cost ~ x + g:h", family="gamma"),
+        sy.GLM("event ~ s(x, k=8) + h", family="binomial"),
+        sy.GLM("h ~ x + y + C(k)", family="multinomial"),
     ],
     "Lasso": [
         sy.Lasso("y ~ x * g + z", penalty=0.02),
         sy.Lasso("event ~ bs(z, df=4) + x + g", family="binomial", mix=0.5, steps=10, folds=4, split="group:site"),
         sy.Lasso("count ~ x + h", family="poisson", exposure="z", steps=8, rule="bic", unpenalised="x"),
+        sy.Lasso("event ~ x + text(note)", family="binomial", penalty=0.004, frequencies=False),
+        sy.Lasso("g ~ y + x", family="multinomial", penalty=0.003, frequencies=False),
     ],
+    "Stepwise": [sy.Stepwise("y ~ x + z + g + w", split="group:site", folds=5)],
+    "SplitAndConquer": [sy.SplitAndConquer("y ~ x + g + w", subsets=3, votes=1, penalty=1e-6)],
+    "SVM": [sy.SVM("event ~ rff(x, z, features=10) + g", penalty=0.01)],
+    "Huber": [sy.Huber("y ~ x + g")],
+    "Quantile": [sy.Quantile("y ~ x + z", quantile=0.73)],
+    "Loess": [sy.Loess("y ~ x")],
+    "NaiveBayes": [sy.NaiveBayes("event ~ x + g + hash(site)")],
+    "LDA": [sy.LDA("g ~ x + y + h")],
+    "Online": [sy.Online("y ~ x + h", rates=1)],
 }
 PUBLIC = [name for name in sy.__all__ if hasattr(getattr(sy, name), "capabilities")]
 MODELS = [model for name in PUBLIC for model in EXAMPLES.get(name, [])]
-CASES = [
-    (model, {"inference": inference, **clustering, **({"replicates": 30} if inference in RESAMPLING else {})})
-    for model in MODELS
-    for inference in model.capabilities.inference
-    for clustering in [{}] + [{"cluster": "site"}] * (model.capabilities.clusters and inference in ("auto", "robust"))
-    if not (clustering and (getattr(model, "split", "random"), getattr(model, "rule", "min")) != ("random", "min"))
-]
+
+
+def options_for(model):
+    able = model.recipe(sy.scan(make_frame(5)), {}).capabilities
+    by_row = (getattr(model, "split", "random"), getattr(model, "rule", "min")) == ("random", "min")
+    for inference in able.inference if able.intervals else ["auto"]:
+        yield {"inference": inference, **({"replicates": 30} if inference in RESAMPLING else {})}
+        if able.clusters and by_row and inference in ("auto", "robust"):
+            yield {"inference": inference, "cluster": "site"}
+
+
+def forecasts(fit, frame, **options):
+    """The numbers that it predicts: for a classifier, those of its last class."""
+    return fit.predict(frame, **options).select(pl.col(pl.Float64)).to_series(-1).to_numpy()
+
+
+CASES = [(model, options) for model in MODELS for options in options_for(model)]
 every_case = pytest.mark.parametrize(("model", "options"), CASES)
+SAMPLING = [model for model in MODELS if "sampling_weights" in model.capabilities.weights]
 
 
 def assert_same_but_for_chance(first, second, inference, rel=1e-9):
@@ -83,6 +107,10 @@ def test_blocks_with_no_usable_rows(frame, tmp_path, monkeypatch, model, options
 def test_counts_equal_repeated_rows(model, options):
     frame = make_frame(300).with_columns(n=pl.col("site") % 4)
     repeated = frame.select(pl.all().gather(pl.int_range(pl.len()).repeat_by("n").explode().drop_nulls()))
+    if "frequency_weights" not in model.capabilities.weights:
+        with pytest.raises(sy.SteelyardError, match="does not take frequency_weights"):
+            sy.fit(model, frame, frequency_weights="n", **options)
+        return
     counted, expected = sy.fit(model, frame, frequency_weights="n", **options), sy.fit(model, repeated, **options)
     assert_same_but_for_chance(counted, expected, options["inference"], 1e-6)
     assert counted.statistics == pytest.approx(expected.statistics)
@@ -92,7 +120,7 @@ def test_counts_equal_repeated_rows(model, options):
 def test_save_load_and_pickle(frame, tmp_path, model, options):
     fit = sy.fit(model, frame, **options)
     fit.save(tmp_path / "fit.sy")
-    interval = None if options["inference"] == "none" or not model.capabilities.intervals else "prediction"
+    interval = None if fit.inference == "no error bars" else (None, *fit._predictor.intervals)[-1]
     expected = fit.predict(frame, interval=interval)
     for copy in (sy.load(tmp_path / "fit.sy"), pickle.loads(pickle.dumps(fit))):  # noqa: S301
         assert copy.table().equals(fit.table()) and repr(copy) == repr(fit) and copy.notes == fit.notes
@@ -118,7 +146,7 @@ def test_any_executor(stored, small_parts, request, model, options):
 
 @every_case
 def test_any_device(frame, strict_device, model, options):
-    if "cuda" not in model.capabilities.devices:
+    if "cuda" not in model.recipe(sy.scan(frame), {}).capabilities.devices:
         with pytest.raises(sy.SteelyardError, match="runs on cpu only"):
             sy.fit(model, frame, device="cuda", **options)
         return
@@ -141,11 +169,11 @@ def test_a_killed_fit_resumes(stored, small_parts, tmp_path, model, options):
     assert len(again) < len(reads) and not (tmp_path / "saved").exists()
 
 
-@pytest.mark.parametrize("model", [model for model in MODELS if getattr(model, "rule", "min") == "min"])
+@pytest.mark.parametrize("model", [model for model in SAMPLING if getattr(model, "rule", "min") == "min"])
 def test_a_time_limit_with_no_time(model):
     frame = make_frame(100_000)
     early, exact = sy.fit(model, frame, time_limit=1e-3), sy.fit(model, frame)
-    predictions = [fit.predict(frame[:200])["prediction"] for fit in (early, exact)]
+    predictions = [forecasts(fit, frame[:200]) for fit in (early, exact)]
     assert early.share_read < 0.5 and np.corrcoef(predictions)[0, 1] > 0.97
 
 
@@ -157,10 +185,10 @@ def test_stopping_early(model, clustering, tmp_path, monkeypatch):
     exact, early = sy.fit(model, frame, **clustering), sy.fit(model, frame, margin=1e6, **clustering)
     assert 0.01 < early.share_read < 0.5 and early.rows_used == pytest.approx(40_000 * early.share_read)
     # Knots and centres are learned from the rows that are read, so the fits are compared by what they predict.
-    predicted, truth = (
-        early.predict(frame[:200], interval="mean", confidence=0.9999),
-        exact.predict(frame[:200])["prediction"],
-    )
+    predicted, truth = early.table(confidence=0.9999), exact.table()["estimate"]
+    if early._predictor.intervals:
+        predicted = early.predict(frame[:200], interval="mean", confidence=0.9999)
+        truth = exact.predict(frame[:200])["prediction"]
     assert truth.is_between(predicted["lower"], predicted["upper"]).all()
     early.save(tmp_path / "fit.sy")
     assert repr(sy.load(tmp_path / "fit.sy")) == repr(early)
@@ -179,8 +207,8 @@ def test_threads_and_memory_change_no_bit(model, monkeypatch):
 
 @pytest.mark.parametrize("model", MODELS)
 def test_a_result_holds_no_rows(model):
-    inference = "robust" if model.capabilities.intervals else "none"
-    small, large = (len(pickle.dumps(sy.fit(model, make_frame(rows), inference=inference))) for rows in (500, 50_000))
+    inference = "robust" if "robust" in model.capabilities.inference else "auto"
+    small, large = (len(pickle.dumps(sy.fit(model, make_frame(rows), inference=inference))) for rows in (10**4, 10**5))
     assert large < small + 200
 
 

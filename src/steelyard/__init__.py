@@ -9,14 +9,17 @@ if TYPE_CHECKING:
     from steelyard.contracts.errors import SteelyardError
     from steelyard.models.classes.generative import LDA, NaiveBayes
     from steelyard.models.glm.model import GLM
+    from steelyard.models.penalised.conquer import SplitAndConquer
     from steelyard.models.penalised.lasso import Lasso
     from steelyard.models.penalised.stepwise import Stepwise
     from steelyard.models.penalised.svm import SVM
     from steelyard.models.robust.huber import Huber
     from steelyard.models.robust.quantile import Quantile
     from steelyard.models.smooth.loess import Loess
+    from steelyard.models.updating.online import Online
     from steelyard.results.estimates import Estimates
     from steelyard.results.fit import Fit
+    from steelyard.results.online import OnlineFit
     from steelyard.results.penalised import PenalisedFit
     from steelyard.results.saving import load
     from steelyard.results.smooth import LocalFit, SmoothFit
@@ -36,9 +39,12 @@ __all__ = [
     "LocalFit",
     "Loess",
     "NaiveBayes",
+    "Online",
+    "OnlineFit",
     "PenalisedFit",
     "Quantile",
     "SmoothFit",
+    "SplitAndConquer",
     "SteelyardError",
     "Stepwise",
     "estimate",
@@ -50,6 +56,9 @@ __all__ = [
 
 # Imported on first use, so that `steelyard --help` loads none of the numerical stack.
 _HOMES = {
+    "OnlineFit": "results.online",
+    "Online": "models.updating.online",
+    "SplitAndConquer": "models.penalised.conquer",
     "Stepwise": "models.penalised.stepwise",
     "SVM": "models.penalised.svm",
     "LDA": "models.classes.generative",

@@ -13,21 +13,10 @@ import click
 
 import steelyard as sy
 from steelyard.cli import STARTED
+from steelyard.cli.models import MODEL_OPTIONS, model_options
 from steelyard.contracts.errors import SteelyardError, printable, quoted
 
 _EXIT_SECONDS = 0.1
-_LASSO_OPTIONS = (
-    "penalty",
-    "mix",
-    "rule",
-    "folds",
-    "split",
-    "nested",
-    "steps",
-    "unpenalised",
-    "standardize",
-    "frequencies",
-)
 _data = click.argument("data", nargs=-1, required=True)
 _where = click.option(
     "--where",
@@ -44,6 +33,13 @@ _cluster = click.option("--cluster", metavar="COLUMN", help="Equal values mark r
 _frequency_weights = click.option("--frequency-weights", metavar="COLUMN", help="Counts of identical rows.")
 _sampling_weights = click.option("--sampling-weights", metavar="COLUMN", help="Inverse chances of selection.")
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_test = click.option(
+    "--test", multiple=True, metavar="HYPOTHESIS", help="Also test a term or an equation. May be repeated."
+)
+_exp = click.option("--exp", is_flag=True, help="Show odds ratios or rate ratios.")
+_save = click.option("--save", metavar="FILE", help="Save the model, for predict or update.")
+_plot = click.option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")
+_plot_kind = click.option("--plot-kind", help="coefficients, path, error, effects or progress, as the model has them.")
 
 
 def _inference(command: Callable[..., None]) -> Callable[..., None]:
@@ -52,7 +48,9 @@ def _inference(command: Callable[..., None]) -> Callable[..., None]:
         click.option("--inference", default="auto", help=choices),
         click.option("--seed", default=0, help="Of whatever is random."),
         click.option("--gamma", type=float, help="A subset has n ** gamma units. Default: 0.7 or more."),
-        click.option("--subsets", type=int, metavar="N", help="For blb. Default: as many as are needed."),
+        click.option(
+            "--subsets", type=int, metavar="N", help="For blb, or split-and-conquer. Default: as many as are needed."
+        ),
         click.option("--replicates", type=int, metavar="N", help="In all; or for blb, of each subset."),
         click.option("--draws", help="multinomial or poisson."),
     ]
@@ -125,13 +123,7 @@ def _imports_done() -> None:
 @app.command(cls=_Command)
 @click.argument("formula")
 @_data
-@click.option("--model", default="glm", help="Or lasso, which takes the options from --penalty on.")
-@click.option("--family", default="gaussian", help="Or binomial, poisson, gamma, tweedie or negative_binomial.")
-@click.option("--link", help="If not the family's usual one: probit, cloglog, log or inverse.")
-@click.option("--offset", metavar="EXPR", help="Added to the linear predictor.")
-@click.option("--exposure", metavar="EXPR", help="Its logarithm is added to the linear predictor.")
-@click.option("--power", type=float, help="Tweedie variance power. Default: 1.5.")
-@click.option("--theta", type=float, help="Negative binomial shape. Default: estimated.")
+@model_options
 @_where
 @_inference
 @_confidence
@@ -139,23 +131,14 @@ def _imports_done() -> None:
 @_frequency_weights
 @click.option("--precision-weights", metavar="COLUMN", help="Inverse relative variances.")
 @_sampling_weights
-@click.option("--test", multiple=True, metavar="HYPOTHESIS", help="Also test a term or an equation. May be repeated.")
-@click.option("--exp", is_flag=True, help="Show odds ratios or rate ratios.")
-@click.option("--save", metavar="FILE", help="Save the model, for predict.")
+@click.option("--negatives", type=float, metavar="SHARE", help="For a rare outcome: the share of the others to keep.")
+@_test
+@_exp
+@_save
 @_resources
 @_json
-@click.option("--penalty", type=float, multiple=True, help="One to use; or, repeated, several to choose among.")
-@click.option("--mix", type=float, help="From 0 for ridge to 1, the default, for the lasso.")
-@click.option("--rule", help="How to choose: min, the default, 1se, aic, bic or cp.")
-@click.option("--folds", type=int, metavar="N", help="Default: 10.")
-@click.option("--split", help="random, group:COLUMN or time:COLUMN.")
-@click.option("--nested", is_flag=True, default=None, help="Also find the error of the whole procedure.")
-@click.option("--steps", type=int, metavar="N", help="Penalties on the path. Default: 100.")
-@click.option("--unpenalised", multiple=True, metavar="TERM", help="Leave this term unshrunk. May be repeated.")
-@click.option("--standardize/--no-standardize", default=None, help="Scale each penalty by its column's spread.")
-@click.option("--frequencies/--no-frequencies", default=None, help="See how often terms are kept on halves.")
-@click.option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")
-@click.option("--plot-kind", help="coefficients, path, error, effects or progress, as the model has them.")
+@_plot
+@_plot_kind
 def fit(formula: str, data: list[str], **options: Any) -> None:
     """Fit a regression.
 
@@ -165,12 +148,36 @@ def fit(formula: str, data: list[str], **options: Any) -> None:
     from steelyard.verbs.fit import fit
 
     _imports_done()
-    delivery = fitting.Delivery(*map(options.pop, ("as_json", "exp", "test", "save", "plot", "plot_kind")))
-    model, source = fitting.take_model(formula, options, _LASSO_OPTIONS), sy.scan(data)
+    delivery = fitting.Delivery.taken_from(options)
+    model, source = fitting.take_model(formula, options, MODEL_OPTIONS), sy.scan(data)
     delivery.check(source.paths, model)
     result = fit(model, source, **_on_the_clock(options))
     delivery(result)
     _end(result.interrupted)
+
+
+@app.command(cls=_Command)
+@click.argument("model")
+@_data
+@_where
+@_test
+@_exp
+@_save
+@_plot
+@_plot_kind
+@_memory_limit
+@_json
+def update(model: str, data: list[str], **options: Any) -> None:
+    """Give new rows to a saved least-squares or online fit.
+
+    MODEL is a file from `fit --save`, which may be named to --save again. DATA is files, folders or quoted globs.
+    """
+    from steelyard.cli.fitting import Delivery
+
+    _imports_done()
+    delivery, source = Delivery.taken_from(options), sy.scan(data)
+    delivery.check(source.paths)
+    delivery(sy.load(model).update(source, **options))
 
 
 @app.command(cls=_Command)
@@ -192,7 +199,7 @@ def fit(formula: str, data: list[str], **options: Any) -> None:
 @click.option("--contrast", nargs=2, multiple=True, metavar="A B", help="Also group A less group B. May be repeated.")
 @click.option("--ratio", is_flag=True, help="Contrasts divide.")
 @click.option("--output", "-o", metavar="FILE", help="Write the whole table to this file.")
-@click.option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")
+@_plot
 @click.option("--plot-kind", default="intervals", help="Or replicates or convergence.")
 @_resources
 @_json

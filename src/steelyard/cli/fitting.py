@@ -1,44 +1,31 @@
 """What the `fit` command makes of its options, and does with its result."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import steelyard as sy
+from steelyard.cli.models import MODELS
 from steelyard.cli.printing import print_json
 from steelyard.contracts.errors import SteelyardError, require_choice
 from steelyard.contracts.output import check_destination
 from steelyard.results.fit import Fit
 
-_MODELS = {
-    "glm": "GLM",
-    "lasso": "Lasso",
-    "stepwise": "Stepwise",
-    "split-and-conquer": "SplitAndConquer",
-    "loess": "Loess",
-    "huber": "Huber",
-    "quantile": "Quantile",
-    "svm": "SVM",
-    "naive-bayes": "NaiveBayes",
-    "lda": "LDA",
-    "online": "Online",
-}
-
 
 def _options_of(model: str) -> set[str]:
-    return {field.name for field in fields(getattr(sy, _MODELS[model]))}
+    return {field.name for field in fields(getattr(sy, MODELS[model]))}
 
 
-def take_model(formula: str, options: dict[str, Any], others: Sequence[str]) -> Any:
+def take_model(formula: str, options: dict[str, Any], others: Collection[str]) -> Any:
     """Takes the model's options out of `options`. `others` are those that only some models have."""
     name = options.pop("model").lower().replace("_", "-")
-    require_choice("model", name, _MODELS)
+    require_choice("model", name, MODELS)
     own = _options_of(name)
     given = {option: value for option in {*own, *others} if (value := options.pop(option, None)) not in (None, ())}
     if strays := sorted(given.keys() - own):
-        takers = " or ".join(model for model in _MODELS if strays[0] in _options_of(model))
+        takers = " or ".join(model for model in MODELS if strays[0] in _options_of(model))
         raise SteelyardError(f"--{strays[0].replace('_', '-')} goes with --model {takers}.")
-    return getattr(sy, _MODELS[name])(formula, **given)
+    return getattr(sy, MODELS[name])(formula, **given)
 
 
 @dataclass(frozen=True)
@@ -49,6 +36,10 @@ class Delivery:
     save: str | None
     plot: str | None
     plot_kind: str | None
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> "Delivery":
+        return cls(*map(options.pop, ("as_json", "exp", "test", "save", "plot", "plot_kind")))
 
     def check(self, inputs: Sequence[str], model: Any = None) -> None:
         """Before any work is done."""

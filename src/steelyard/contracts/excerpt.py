@@ -8,6 +8,8 @@ from steelyard.contracts.errors import SteelyardError
 
 UNIT, WEIGHT, STRATUM = LABELS = ("__steelyard_unit__", "__steelyard_weight__", "__steelyard_stratum__")
 """Columns that an excerpt supplies on request, though it does not list them."""
+THINNED = "__steelyard_thinned__"
+"""Where only a share of the negatives is kept: the rows that each row stands for."""
 
 
 class Unsampleable(SteelyardError):

@@ -57,6 +57,8 @@ class Pass:
     view: View[Any]
     summary: Callable[[], Summary[Any]]
     label: str
+    in_turn: bool = False
+    """Whether one summary must see every block, in order, and so is never merged."""
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,10 @@ Plan = Generator[Pass | Peek | Tasks, Any, T]
 
 def summarise(view: View[Any], summary: Callable[[], S], label: str) -> Plan[S]:
     return (yield Pass(view, summary, label))
+
+
+def summarise_in_turn(view: View[Any], learner: Callable[[], Any], label: str) -> Plan[Any]:
+    return (yield Pass(view, learner, label, in_turn=True))
 
 
 def peek(view: View[Block]) -> Plan[Block | None]:
@@ -123,11 +129,18 @@ def run_plan(plan: Plan[T], respond: Callable[[Pass | Peek | Tasks], Any]) -> T:
 
 
 def run_here(plan: Plan[T]) -> T:
-    """The result of a plan that has its data at hand. Any tasks run one by one in this thread."""
+    """The result of a plan that has its data at hand. Its passes and tasks run one by one in this thread."""
 
     def respond(request: Pass | Peek | Tasks) -> Any:
         if not isinstance(request, Tasks):
-            raise RuntimeError("the plan asked for data")
+            view, parts = request.view, range(len(request.view.table.part_rows))
+            blocks = (view.prepare(frame) for part in parts for frame in view.table.read(part, view.columns))
+            if isinstance(request, Peek):
+                return next(filter(len, blocks), None)
+            summary = request.summary()
+            for block in blocks:
+                summary.update(block)
+            return summary
         merged = request.work[0]()
         for task in request.work[1:]:
             merged.merge(task())

@@ -109,11 +109,17 @@ class Design:
         rotated[list(self.dependent)] = 0.0
         return Dense(rotated)
 
-    def centred_on(self, x: Matrix) -> "Design":
-        """Shifted to the middle of some unshifted rows. Any shift gives the same fit; a near one, more digits."""
+    def centred_on(self, x: Matrix, slots: bool = True) -> "Design":
+        """Shifted to the middle of some unshifted rows. Any shift gives the same fit; a near one, more digits.
+
+        A level absorbs the shift of a number in its slot, which will not do if the level is penalised.
+        """
         some = x.take(np.arange(0, len(x), -(-len(x) // _SHIFT_ROWS)))
         middles = np.sort(some.entries()[0], axis=1)[:, len(some) // 4 : len(some) - len(some) // 4].mean(1)
-        movable = [self.columns.anchor(one) is not None for one in self.columns.dense + self.columns.slots]
+        movable = [
+            self.columns.anchor(one) is not None and (slots or not one.factors)
+            for one in self.columns.dense + self.columns.slots
+        ]
         return replace(self, shifts=np.where(movable, middles, 0.0))
 
     def rotated_by(self, r: Floats) -> tuple["Design", Floats]:

@@ -79,7 +79,7 @@ class Hashed:
         """With the buckets of both. Names that are known stay."""
         buckets, places = np.unique(np.concatenate([self.buckets, other.buckets]), return_index=True)
         names = self.names + other.names
-        return replace(self, buckets=buckets, names=[names[place] for place in places.tolist()])
+        return replace(other, buckets=buckets, names=[names[place] for place in places.tolist()])
 
     def to_record(self) -> dict[str, Any]:
         return {"buckets": self.buckets, "names": self.names}

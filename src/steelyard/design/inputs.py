@@ -40,6 +40,14 @@ class Inputs:
         """The types of these columns after `adapt`."""
         return {name: self._type_for(name, dtype) for name, dtype in schema.items()}
 
+    def check_alike(self, schema: Schema) -> None:
+        """For rows that are to be fitted along with the earlier ones."""
+        for name, trained in self.kinds.items():
+            if schema[name] != pl.Null and (given := kind_of(name, schema[name])) != trained:
+                raise SteelyardError(
+                    f"{quoted(name)} held a {trained} when the model was fitted, but now holds a {given}."
+                )
+
     def _type_for(self, name: str, dtype: pl.DataType) -> pl.DataType:
         (trained, _, zone), given = self.kinds[name].partition(" "), kind_of(name, dtype).partition(" ")[0]
         times = ("date", "time")

@@ -13,6 +13,8 @@ from steelyard.design.design import Design
 from steelyard.design.expression import Expression
 from steelyard.design.formula import MOST_COEFFICIENTS, MOST_INTERACTING
 from steelyard.design.variables import Levels, Variable, parse_variable
+from steelyard.kernels.matrix import Layout
+from steelyard.summaries.gram import Gram
 
 Record = dict[str, Any]
 
@@ -47,7 +49,7 @@ def expression_from_record(record: Record) -> Expression:
     return Expression.parse(record["text"], record["columns"])
 
 
-def _variable_to_record(variable: Variable) -> Record:
+def variable_to_record(variable: Variable) -> Record:
     return expression_to_record(variable.expression) | {
         "scalings": variable.expression.scalings,
         "curve": variable.curve and asdict(variable.curve),
@@ -68,6 +70,20 @@ def _variable_from_record(record: Record) -> Variable:
     return replace(variable, curve=curve, levels=levels or None, hashed=hashed)
 
 
+def outcome_from_record(record: Record) -> Variable:
+    scalings = tuple((float(centre), float(divisor)) for centre, divisor in record["scalings"])
+    expression = replace(expression_from_record(record), scalings=scalings)
+    return Variable(
+        expression.text.strip("`"), expression, levels=record["levels"] and levels_from_record(record["levels"])
+    )
+
+
+def gram_from_record(record: Record, layout: Layout) -> Gram:
+    gram = Gram(layout)
+    gram.lower, gram.diagonal = array(record["lower"], gram.lower.shape), array(record["diagonal"], (layout.width,))
+    return gram
+
+
 def levels_from_record(record: Record) -> Levels:
     levels = Levels(record["type"], tuple(record["values"]))
     if not levels.are_distinct():
@@ -77,7 +93,7 @@ def levels_from_record(record: Record) -> Levels:
 
 def design_to_record(design: Design) -> Record:
     return {
-        "variables": [_variable_to_record(variable) for variable in design.columns.variables],
+        "variables": [variable_to_record(variable) for variable in design.columns.variables],
         "terms": design.columns.terms,
         "shifts": design.shifts,
         "triangle": design.triangle,

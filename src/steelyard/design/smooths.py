@@ -92,7 +92,7 @@ class Smooth:
         return replace(self, knots=floats(knots), cubics=floats(table.ravel()), costs=floats(costs))
 
     def restored(self, saved: dict[str, Any]) -> "Smooth":
-        smooth = replace(self, **{name: floats(saved[name]) for name in ("knots", "cubics", "costs")})
+        smooth = Smooth(self.size, *(floats(saved[name]) for name in ("knots", "cubics", "costs")))
         if not len(smooth._table):
             raise ValueError("a smooth has no knots")
         return smooth

@@ -16,7 +16,7 @@ from steelyard.design import syntax
 from steelyard.design.curves import Weighted
 from steelyard.design.expression import Expression
 from steelyard.design.formula import MOST_COEFFICIENTS
-from steelyard.design.hashed import Vocabulary
+from steelyard.design.hashed import Hashed, Vocabulary
 from steelyard.design.program import Program
 from steelyard.design.smooths import Fourier
 from steelyard.design.variables import LEVEL_TYPES, Levels, Variable, as_labels, in_level_order, level_type
@@ -40,10 +40,7 @@ class Survey:
 
     def variable(self, variable: Variable) -> Plan[Variable]:
         if variable.hashed:
-            program = Program([variable.compile(self._table.schema)], [variable.name])
-            texts = View(self._table, variable.expression.columns, lambda frame: program(frame)[0])
-            words = yield from summarise(texts, partial(Vocabulary, variable.hashed), "Finding words")
-            return replace(variable, hashed=words.result())
+            return replace(variable, hashed=(yield from self.words(variable, variable.hashed)))
         expression = yield from self.scalings(variable.expression)
         variable = replace(variable, expression=expression)
         if isinstance(variable.curve, Fourier):
@@ -57,6 +54,11 @@ class Survey:
         if variable.categorical or expression.compile(self._table.schema).kind == "text":
             return replace(variable, levels=(yield from self._levels(variable)))
         return variable
+
+    def words(self, variable: Variable, hashed: Hashed) -> Plan[Hashed]:
+        program = Program([variable.compile(self._table.schema)], [variable.name])
+        texts = View(self._table, variable.expression.columns, lambda frame: program(frame)[0])
+        return (yield from summarise(texts, partial(Vocabulary, hashed), "Finding words")).result()
 
     def scalings(self, expression: Expression) -> Plan[Expression]:
         # Stand-in constants let every mistake be reported before anything is read.

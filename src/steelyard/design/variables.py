@@ -89,7 +89,7 @@ class Levels:
         """Each label's place, or ABSENT. Labels of another type are matched where that loses nothing."""
         dtype = LEVEL_TYPES[self.type]
         if labels.dtype != dtype:
-            given, labels = labels, _recast(labels, dtype)
+            given, labels = labels, recast(labels, dtype)
             if dtype == pl.String and given.dtype.is_float():
                 # A level may be spelled 1 or 1.0.
                 labels = labels.zip_with(labels.is_in(self.values).fill_null(True), given.cast(dtype))
@@ -99,9 +99,9 @@ class Levels:
         return places
 
 
-def _recast(labels: pl.Series, dtype: pl.DataType) -> pl.Series:
+def recast(labels: pl.Series, dtype: pl.DataType) -> pl.Series:
     if dtype == pl.String:
-        whole = _recast(labels, pl.Int64()).cast(pl.String) if labels.dtype.is_float() else labels.cast(dtype)
+        whole = recast(labels, pl.Int64()).cast(pl.String) if labels.dtype.is_float() else labels.cast(dtype)
         return whole.fill_null(labels.cast(dtype))
     if dtype == pl.Boolean and labels.dtype == pl.String:
         return labels.str.to_lowercase().replace_strict({"true": True, "false": False}, default=None)

@@ -74,7 +74,7 @@ class Driver:
     def _respond(self, request: Pass | Peek | Tasks) -> Any:
         match request:
             case Pass():
-                return self._pass(request)
+                return self._in_turn(request) if request.in_turn else self._pass(request)
             case Peek(view):
                 windows = even_frames(_frames(view), _PEEK_ROWS)
                 return next((block for block in map(view.prepare, windows) if len(block)), None)
@@ -129,6 +129,28 @@ class Driver:
         if checkpoint and first < len(sizes):
             checkpoint.save(request, merged, len(sizes))
         return merged
+
+    def _in_turn(self, request: Pass) -> Any:
+        """Blocks are prepared in threads, never by workers: they would have to travel."""
+        checkpoint, view, sizes = self._checkpoint, request.view, request.view.table.part_rows
+        learner, whole = checkpoint.resume(request) if checkpoint else (None, 0)
+        learner, done = learner or request.summary(), sum(sizes[:whole])
+
+        def prepare(part: int, frame: pl.DataFrame) -> tuple[int, int, Any]:
+            return part, frame.height, view.prepare(frame)
+
+        parts = range(whole, len(sizes))
+        tasks = (
+            partial(prepare, at, frame) for at in parts for frame in view.table.read(at, view.columns, threads=True)
+        )
+        for part, rows, block in self._in_order(tasks):
+            if checkpoint and part > whole:
+                checkpoint.save(request, learner, whole := part)
+            learner.update(block)
+            self.workspace.progress(request.label, (done := done + rows) / sum(sizes))
+        if checkpoint and parts:
+            checkpoint.save(request, learner, len(sizes))
+        return learner
 
     def _summaries(self, request: Pass, first: int) -> Generator[_Summarised, None, None]:
         sizes = request.view.table.part_rows

@@ -238,6 +238,10 @@ class Fitted:
     dropped: dict[str, int]
     notes: list[str] = field(default_factory=list)
     detail: Detail | None = None
+    doubt: str | None = None
+    """Why no coefficient has an interval."""
+    replicas: Floats | None = None
+    """If it made its own: how far each lies from the estimates, one to a column."""
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -258,8 +262,6 @@ class Solution(Fitted):
     """None if some coefficient is infinite, or the model cannot be resampled."""
     extra_meat: Square | None = None
     """What the rows' scores leave out of the variance of their sum."""
-    doubt: str | None = None
-    """Why no coefficient has an interval."""
 
 
 class Recipe(Protocol):
@@ -279,6 +281,9 @@ class Recipe(Protocol):
     @property
     def capabilities(self) -> Capabilities:
         """The model's, less whatever its formula rules out."""
+
+    @property
+    def outcome(self) -> Expression: ...
 
     @property
     def watched(self) -> Sequence[Expression]:

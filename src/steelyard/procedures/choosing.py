@@ -15,7 +15,7 @@ from steelyard.procedures.thin import RobustWithThinTerms
 def choose_inference(options: Options, roles: Roles, workspace: Workspace) -> Inference:
     name = options.inference
     if name == "none":
-        return Inference()
+        return Inference(silent=True)
     if name == "classical":
         refuse_classical(roles)
         return Classical()

@@ -11,8 +11,8 @@ from steelyard.contracts.source import Table
 from steelyard.design.rows import Roles
 from steelyard.design.weights import weighted
 from steelyard.kernels.matrix import Layout
-from steelyard.models.contract import Curvature, Scores, Solution
-from steelyard.procedures.uncertainty import Uncertainty, plain
+from steelyard.models.contract import Curvature, Fitted, Scores, Solution
+from steelyard.procedures.uncertainty import Uncertainty, from_replicas, plain
 from steelyard.solvers.inverse import Sandwich
 from steelyard.summaries.gram import Gram
 
@@ -22,6 +22,11 @@ class Inference:
 
     numbers_rows = False
     negligible_leverage = math.inf
+    _silent = False
+
+    def __init__(self, silent: bool = False) -> None:
+        """If `silent`, not even a model's own replicas give error bars."""
+        self._silent = silent
 
     def survey(self, table: Table, roles: Roles) -> Plan[None]:
         yield from ()
@@ -35,16 +40,16 @@ class Inference:
     def allowed_drift(self, leverage: float, gathered: Any = None) -> float:
         return math.inf
 
-    def assess(self, solution: Solution) -> Plan[Uncertainty | None]:
+    def assess(self, fitted: Fitted) -> Plan[Uncertainty | None]:
         """The error bars, with whatever the model knows of them that its scores do not show."""
-        uncertainty, doubt = (yield from self.finish(solution)), solution.doubt
-        if uncertainty is None:
-            return None
-        if solution.rows == solution.rank and (solution.dispersion is not None or solution.gathered):
-            doubt = "there are as many coefficients as rows, so its error is unknown"
-        if doubt:
-            uncertainty = replace(uncertainty, withheld=dict.fromkeys(solution.coefficients.columns.tolist(), doubt))
-        return uncertainty if solution.extra_meat is None else uncertainty.plus(solution.extra_meat)
+        doubt, uncertainty = fitted.doubt, None if self._silent else from_replicas(fitted)
+        if isinstance(fitted, Solution) and (uncertainty := (yield from self.finish(fitted))):
+            uncertainty = uncertainty if fitted.extra_meat is None else uncertainty.plus(fitted.extra_meat)
+            if fitted.rows == fitted.rank and (fitted.dispersion is not None or fitted.gathered):
+                doubt = "there are as many coefficients as rows, so its error is unknown"
+        if uncertainty and doubt:
+            return replace(uncertainty, withheld=dict.fromkeys(fitted.coefficients.columns.tolist(), doubt))
+        return uncertainty
 
     def finish(self, solution: Solution) -> Plan[Uncertainty | None]:
         yield from ()

@@ -26,7 +26,7 @@ from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.solvers.inverse import Sandwich
 from steelyard.summaries.gram import Gram
 
-_THIN_ROWS = 500
+THIN_ROWS = 500
 _THIN_EVENTS = 50
 # Shares below this change 1 / df by less than it, and HC2 by less than that fraction.
 _NEGLIGIBLE = 1e-3
@@ -136,7 +136,7 @@ class RobustWithThinTerms(Inference):
         expected = Sandwich(inverse, found.sampled.whole() if sampled else None)
         squares = expected.variances(basis) / solution.curvature.variances if sampled else 1.0
         by_rows, df = np.maximum(squares**2 / found.fourth_powers - 1, 1.0)
-        thin = ((by_rows < _THIN_ROWS) | (df < _THIN_EVENTS)) & (solution.curvature.variances > 0)
+        thin = ((by_rows < THIN_ROWS) | (df < _THIN_EVENTS)) & (solution.curvature.variances > 0)
         if not thin.any():
             return result
         hc2 = Sandwich(inverse, found.meat.gram.plus(found.extra).whole())

@@ -8,8 +8,8 @@ from scipy import sparse
 
 from steelyard.contracts.arrays import Flags, Floats
 from steelyard.kernels.matrix import Matrix
-from steelyard.models.contract import Solution
-from steelyard.solvers.inverse import Sandwich, Square
+from steelyard.models.contract import Fitted, Solution
+from steelyard.solvers.inverse import Inverse, Sandwich, Square
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,3 +66,12 @@ def plain(solution: Solution, method: str, covariance: Sandwich, df: float | Non
         df = np.inf if solution.dispersion is None else residual
     width = len(solution.estimates)
     return Uncertainty(method, covariance, np.full(width, max(df, 1.0)), residual, np.zeros(width, bool))
+
+
+def from_replicas(fitted: Fitted) -> Uncertainty | None:
+    if fitted.replicas is None:
+        return None
+    width, count = fitted.replicas.shape
+    covariance = Sandwich(Inverse(fitted.predictor.layout, fitted.replicas / np.sqrt(count), np.zeros(width)), None)
+    df, thin = np.full(width, float(count)), np.zeros(width, bool)
+    return Uncertainty(f"{count} Poisson-weighted replicas", covariance, df, count, thin, clusters=count)

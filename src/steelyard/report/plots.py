@@ -170,3 +170,18 @@ def curves(
         panel.plot(x, estimates, color=_INK)
         panel.set(xlabel=_plain(axis), ylabel=label * panel.get_subplotspec().is_first_col())
     return figure
+
+
+def race(title: str, rows: Floats, errors: Floats, rates: Floats, chosen: int) -> Figure:
+    """`errors` has one line a rate."""
+    figure, (panel,) = _panels(title, [""], 4.0)
+    for place, (rate, line) in enumerate(zip(rates, errors, strict=True)):
+        own = {"color": _INK, "zorder": 3} if place == chosen else {"color": f"C{place + 1}", "linewidth": 0.8}
+        panel.plot(rows, line, label=f"step size {rate:g}" + " (chosen)" * (place == chosen), **own)
+    # A rate that is far too large would flatten the others.
+    low, high = np.nanmin(errors), np.nanmax(errors[chosen])
+    if low < high < np.inf:
+        panel.set_ylim(low - (high - low) / 20, high + (high - low) / 3)
+    panel.set(xlabel="rows", ylabel="mean deviance, scored before learning")
+    panel.legend(fontsize=8, frameon=False)
+    return figure

@@ -188,9 +188,7 @@ class Fit(MaybePartial):
 
     def _needs_errors(self, purpose: str) -> Uncertainty:
         if self._uncertainty is None:
-            raise SteelyardError(
-                f"{purpose} needs error bars, but this fit has none: it was made with inference='none', or its model gives none."
-            )
+            raise SteelyardError(f"{purpose} needs error bars, but inference='none' or this kind of model gives none.")
         return self._uncertainty
 
     def test(self, hypothesis: str | Sequence[str]) -> Test:
@@ -307,6 +305,12 @@ class Fit(MaybePartial):
     def top_words(self, n: int = 20) -> pl.DataFrame:
         """For each `text()` or `hash()` term, the words that weigh most for each class, or most up and most down."""
         return words.top_words(self._predictor, require_whole("n", n, 1, 10**9))
+
+    def update(self, data: Any, *, where: str | None = None, memory_limit: str | int | None = None) -> "Fit":
+        """A new fit, to the earlier rows and these. For least squares and `sy.Online`. This fit is unchanged."""
+        from steelyard.results.updating import update
+
+        return update(self, data, where, memory_limit)
 
     def save(self, path: _Path) -> None:
         """Write one file that `sy.load` reads back. It holds no rows and no code."""

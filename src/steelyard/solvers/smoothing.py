@@ -25,7 +25,7 @@ class Ridges:
     """Columns of one group share a multiplier of their costs."""
 
     def _by_group(self, values: Floats) -> Floats:
-        return np.bincount(self.groups, values)
+        return np.bincount(self.groups, values).astype(float)
 
     def _solved(self, logs: Floats) -> tuple[Floats, Floats, float]:
         """The inverse, the coefficients, and the determinants' part of the criterion."""
@@ -43,7 +43,7 @@ class Ridges:
         logs = np.clip(highest + np.log(_LEAST_FREEDOM / 300) if start is None else start, lowest, highest)
         inverse, point, volume = self._solved(logs)
         for _ in range(_MOST_STEPS):
-            scale = dispersion(self.total - self.products @ point)
+            scale = dispersion(float(self.total - self.products @ point))
             ridge = np.exp(logs)[self.groups] * self.costs
             pulls, shares = members * (ridge * point)[:, None], inverse * ridge
             own = self._by_group(ridge * point**2 / scale + shares.diagonal())

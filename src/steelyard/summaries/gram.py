@@ -41,6 +41,17 @@ class Gram:
         total.diagonal = self.diagonal + scale * other.diagonal
         return total
 
+    def moved(self, layout: Layout, places: Indices) -> "Gram":
+        """A copy, with the columns at new places."""
+        new, entries = Gram(layout), sparse.coo_array(self.whole())
+        lines, columns = places[entries.row], places[entries.col]
+        below = lines > columns
+        new.lower[lines[below], columns[below]], new.diagonal[places] = entries.data[below], self.diagonal
+        return new
+
+    def to_record(self) -> dict[str, Floats]:
+        return {"lower": self.lower, "diagonal": self.diagonal}
+
     def is_finite(self) -> bool:
         return bool(np.isfinite(self.diagonal.sum()))
 

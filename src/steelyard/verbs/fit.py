@@ -6,6 +6,7 @@ from functools import partial, reduce
 from typing import Any
 
 from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice, suggestion
+from steelyard.contracts.excerpt import THINNED
 from steelyard.contracts.plan import Plan
 from steelyard.contracts.source import Schema, Source, Table, at_a_glance
 from steelyard.contracts.workspace import Workspace
@@ -14,7 +15,7 @@ from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.driver import driving
 from steelyard.engine.resources import Resources
 from steelyard.kernels.devices import open_device
-from steelyard.models.contract import INFERENCES, RESAMPLING, Fitted, Model, Recipe, Solution
+from steelyard.models.contract import INFERENCES, RESAMPLING, Fitted, Model, Recipe
 from steelyard.models.glm.model import GLM
 from steelyard.procedures.choosing import choose_inference
 from steelyard.procedures.inference import Inference
@@ -24,9 +25,10 @@ from steelyard.procedures.stopping.pooling import pooled_uncertainty
 from steelyard.procedures.stopping.rounds import Work, stop_early
 from steelyard.procedures.stopping.sampling import Sampled
 from steelyard.procedures.stopping.screening import Watch
+from steelyard.procedures.thinning import CAUSE, Thinning
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
-from steelyard.results.kinds import result_class
+from steelyard.results.kinds import result_of
 from steelyard.verbs.scan import scan
 
 _FIRST_ROWS = 20_000
@@ -45,6 +47,7 @@ def fit(
     frequency_weights: str | None = None,
     precision_weights: str | None = None,
     sampling_weights: str | None = None,
+    negatives: float | None = None,
     seed: int = 0,
     gamma: float | None = None,
     subsets: int | None = None,
@@ -72,7 +75,8 @@ def fit(
         frequency_weights: How many identical rows each row stands for.
         precision_weights: The inverse of each row's relative variance.
         sampling_weights: The inverse of each row's chance of being sampled.
-        seed: For the inferences that are random.
+        negatives: For a rare outcome: keep this share of the rows in which it is zero, or has its commonest label.
+        seed: For whatever is random.
         gamma, subsets, replicates, draws: For resampling, as in `sy.estimate`.
         time_limit: Such as "30s". If all the rows cannot be read by then, the result is from a random sample.
         margin: Stop once every interval's half-width is this small: "1%" of its estimate, or a number in its units.
@@ -91,7 +95,10 @@ def fit(
     given = dict(
         zip(("cluster", *WEIGHT_ROLES), (cluster, frequency_weights, precision_weights, sampling_weights), strict=True)
     )
-    _check_capabilities(model, inference, [role for role, text in given.items() if text is not None])
+    named = [role for role, text in given.items() if text is not None]
+    _check_capabilities(model, inference, named)
+    if "sampling_weights" not in model.capabilities.weights and (goals or negatives is not None):
+        raise SteelyardError(f"{type(model).__name__} needs all the rows: it takes no time_limit= or negatives=.")
     if margin is not None and not model.capabilities.intervals:
         raise SteelyardError(f"margin= is the half-width of an interval, and {type(model).__name__} gives none.")
     if inference == "buckets" and replicates is not None:
@@ -99,10 +106,13 @@ def fit(
     options = Options.checked(
         inference, confidence, seed, gamma=gamma, subsets=subsets, replicates=replicates, draws=draws
     )
+    thinning = Thinning.checked(negatives, options.seed, named, inference)
     resources = Resources(memory_limit, executor, open_device(device, model.capabilities.devices, type(model).__name__))
     source = scan(data, where=where)
-    call = {"model": repr((model, given)), "options": repr(options)}
-    attempt = partial(_attempt, model, given, options, None if checkpoint is None else Checkpoint(checkpoint, call))
+    call = {"model": repr((model, given)), "options": repr((options, thinning))}
+    attempt = partial(
+        _attempt, model, given, options, thinning, None if checkpoint is None else Checkpoint(checkpoint, call)
+    )
     if goals is None:
         return attempt(source, resources)
     recipe = at_a_glance(source, lambda seen: model.recipe(seen, parse_roles(given, seen)))
@@ -119,6 +129,7 @@ def _attempt(
     model: Model,
     given: dict[str, str | None],
     options: Options,
+    thinning: Thinning | None,
     checkpoint: Checkpoint | None,
     source: Source,
     resources: Resources,
@@ -136,30 +147,28 @@ def _attempt(
         options = source.options(options, resampled=False)
         role_sets = [source.weighted(roles)] if options.inference == "none" else source.roles(roles, strata=False)
         recipes = [model.recipe(source, own) for own in role_sets]
-    columns = list(dict.fromkeys(name for one in recipes for name in one.columns))
+    if thinning:
+        role_sets = list(map(thinning.weighted, role_sets))
+        recipes = [model.recipe(source, own) for own in role_sets]
+    columns = list(dict.fromkeys(name for one in recipes for name in one.columns if name != THINNED))
     with driving(resources) as driver:
-        workspace = driver.workspace
+        workspace, left_out = driver.workspace, 0
         procedures = [choose_inference(options, own, workspace) for own in role_sets]
-        table = source.open(columns or source.columns[:1], workspace, recipe.intent)
+        table = used = source.open(columns or source.columns[:1], workspace, recipe.intent)
         with driver.resuming(checkpoint, table):
+            if thinning:
+                used, left_out = driver.run(thinning.draw(table, columns, recipe.outcome, workspace))
             (fitted, uncertainty), *others = [
-                driver.run(_plan(one, table, procedure, workspace, options.seed))
+                driver.run(_plan(one, used, procedure, workspace, options.seed))
                 for one, procedure in zip(recipes, procedures, strict=True)
             ]
     if uncertainty and isinstance(source, Sampled):
         uncertainty = reduce(pooled_uncertainty, [other for _, other in others if other], uncertainty)
         uncertainty = replace(uncertainty, method=f"errors {source.method(roles)}")
-    return result_class(fitted.detail)(
-        Account.of(fitted, recipe.roles, sum(table.part_rows), options.confidence),
-        fitted.predictor,
-        fitted.coefficients,
-        fitted.estimates,
-        fitted.basis,
-        fitted.withheld,
-        uncertainty,
-        fitted.detail,
-        tuple(source.paths),
-    )
+    fitted = replace(fitted, dropped={CAUSE: left_out, **fitted.dropped}) if left_out else fitted
+    shown = thinning.weighted(recipe.roles) if thinning else recipe.roles
+    account = Account.of(fitted, shown, sum(table.part_rows), options.confidence)
+    return result_of(account, fitted, uncertainty, tuple(source.paths))
 
 
 def _as_model(model: object, options: dict[str, Any]) -> Model:
@@ -194,6 +203,4 @@ def _plan(
     recipe: Recipe, table: Table, procedure: Inference, workspace: Workspace, seed: int
 ) -> Plan[tuple[Fitted, Uncertainty | None]]:
     solution = yield from recipe.plan(table, procedure, workspace, seed)
-    if not isinstance(solution, Solution):
-        return solution, None
     return solution, (yield from procedure.assess(solution))

@@ -79,7 +79,7 @@ class _Bayes(GLMRecipe):
     smoothing: float
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]:
-        prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace, False, False)
+        prepared = yield from prepare(self, table, gatherer, workspace, False, False)
         encoder, layout = prepared.encoder, prepared.encoder.design.columns.layout
         view = replace(encoder.view, row_bytes=None)
         counting = summarise(view, partial(Census, layout, self.family), "Adding up the classes")
@@ -159,7 +159,7 @@ class LDA:
 @dataclass(frozen=True)
 class _Discriminant(GLMRecipe):
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]:
-        prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace, False)
+        prepared = yield from prepare(self, table, gatherer, workspace, False)
         if (width := prepared.encoder.design.columns.layout.width) > MOST_DISCRIMINATED:
             raise SteelyardError(f"LDA takes up to {MOST_DISCRIMINATED:,} columns, not {width:,}. Use sy.SVM.")
         search, gram, sums = yield from settle_columns(prepared, gatherer)

@@ -112,12 +112,12 @@ class _Newton:
         def size(step: Floats) -> float:
             """Its typical effect on a log odds. A rare level would hardly show in an average."""
             lines = step[stack.places].T
-            typical = np.sqrt(np.abs(np.vecdot(lines, squares.times(lines), axis=0)).max() / squares.diagonal[0])
+            typical = np.sqrt(np.abs(np.vecdot(lines.T, squares.times(lines).T)).max() / squares.diagonal[0])
             return float(max(typical, np.abs(lines[self.indicators]).max(initial=0) / 5))
 
         def evaluate(coefficients: Floats) -> Plan[_Point]:
             sums = yield from summarise(encoder.view, partial(_Sums, stack, self.at(coefficients)), "Fitting")
-            gram, value = stack.gram(sums.gram), sums.deviance + (ridge * coefficients) @ coefficients
+            gram, value = stack.gram(sums.gram), sums.deviance + float((ridge * coefficients) @ coefficients)
             gram.diagonal += ridge
             factors = self.factorised(gram)
             step = factors.solve(stack.stacked(sums.downhill) - ridge * coefficients)
@@ -133,7 +133,7 @@ class _Newton:
 @dataclass(frozen=True)
 class MultinomialRecipe(GLMRecipe):
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Solution]:
-        prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)
+        prepared = yield from prepare(self, table, gatherer, workspace)
         columns, classes = prepared.encoder.design.columns, len(labels_of(prepared.encoder).values)
         if (count := (classes - 1) * columns.layout.width) > MOST_COEFFICIENTS:
             raise SteelyardError(
@@ -176,7 +176,10 @@ class MultinomialRecipe(GLMRecipe):
 
         withheld = dict.fromkeys(np.flatnonzero(touched_by(basis, factors.null_space())).tolist(), SEPARATED)
         withheld |= {int(at): why for column, why in search.left_out.items() for at in stack.places[:, column]}
-        deviance, count = point.value - point.step @ point.factors.gram.times(point.step), int(newton.active.sum())
+        deviance, count = (
+            point.value - float(point.step @ point.factors.gram.times(point.step)),
+            int(newton.active.sum()),
+        )
         null = -2 * weights @ np.log(weights / weights.sum())
         likelihood = np.nan if "sampling_weights" in self.roles else -deviance / 2
         coefficients = by_class(search.coefficients, labels[1:], stack.places)

@@ -1,13 +1,14 @@
 """Facts about the usable rows that no coefficient affects."""
 
 from collections import Counter
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
-from steelyard.contracts.arrays import Flags, Floats
+from steelyard.contracts.arrays import Flags, Floats, Indices
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.design.dropping import no_usable_rows
+from steelyard.design.records import array
 from steelyard.design.rows import Rows
 from steelyard.design.weights import total, weighted
 from steelyard.kernels.matrix import Layout
@@ -51,6 +52,21 @@ class Census:
         self.cells += other.cells
         self.reach = np.maximum(self.reach, other.reach)
         self._sums += other._sums
+
+    def moved(self, layout: Layout, places: Indices) -> "Census":
+        """A copy, with the columns at new places."""
+        new = Census(layout, self._family)
+        new.dropped, new.reach, new._sums = self.dropped.copy(), self.reach.copy(), self._sums.copy()
+        new.cells[places] = self.cells
+        return new
+
+    def to_record(self) -> dict[str, Any]:
+        return {"dropped": self.dropped, "cells": self.cells, "sums": self._sums}
+
+    def restored(self, record: dict[str, Any]) -> Self:
+        self.dropped = Counter({str(cause): int(count) for cause, count in record["dropped"].items()})
+        self.cells, self._sums = array(record["cells"], self.cells.shape, np.int64), array(record["sums"], (6,))
+        return self
 
     def check(self, outcome: str, rows_read: int) -> None:
         if not self.stored_rows:

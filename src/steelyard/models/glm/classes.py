@@ -73,7 +73,7 @@ class Hinge(ClassLoss):
     def terms(self, y: Floats, eta: Floats) -> Terms:
         signs = 2.0 * self.marks(y) - 1
         short = np.maximum(1 - signs * eta, 0)
-        inside = (short > 0) + _LEAST_CURVATURE
+        inside = np.where(short > 0, 1.0, _LEAST_CURVATURE)
         return Terms(np.einsum("...ki,...ki->...i", short, short), signs * short, inside, inside)
 
     def log_likelihood(self, deviance: float, constant: float, rows: float, weight: float) -> None:

@@ -1,32 +1,26 @@
 """`sy.GLM`: its options, and the plan that fits it."""
 
-from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
 from typing import Any, ClassVar
 
-import numpy as np
-
 from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice
-from steelyard.contracts.plan import Plan, Summary, summarise_as
+from steelyard.contracts.plan import Plan
 from steelyard.contracts.source import Source, Table
 from steelyard.contracts.workspace import Workspace
-from steelyard.design.basis import touched_by
 from steelyard.design.rows import WEIGHT_ROLES, Roles, parse_roles
 from steelyard.models.classes.multinomial import MultinomialRecipe
-from steelyard.models.contract import INFERENCES, Capabilities, Curvature, Gatherer, Scores, Solution
+from steelyard.models.contract import INFERENCES, Capabilities, Gatherer, Solution
 from steelyard.models.glm.classes import Softmax
-from steelyard.models.glm.evaluation import scores_of
 from steelyard.models.glm.families import FAMILIES, Family, NegativeBinomial, Tweedie
 from steelyard.models.glm.preparation import prepare
 from steelyard.models.glm.recipe import GLMRecipe
-from steelyard.models.glm.refit import Refit
-from steelyard.models.glm.search import SEPARATED, Search
-from steelyard.models.glm.statistics import dispersions, fit_statistics
-from steelyard.models.glm.steps import MOST_THETA, Iterate
+from steelyard.models.glm.search import Search
+from steelyard.models.glm.solving import solved
 from steelyard.models.smooth.additive import Smoothed
+from steelyard.models.updating.squares import Updatable
 
-_FAMILIES = {**FAMILIES, Softmax.name: Softmax}
+_FAMILIES: dict[str, type[Family]] = {**FAMILIES, Softmax.name: Softmax}
 _ALIASES = {"normal": "gaussian", "linear": "gaussian", "logistic": "binomial", "negbin": "negative_binomial"}
 _ALIASES["negativebinomial"] = "negative_binomial"
 
@@ -123,51 +117,7 @@ class _Recipe(GLMRecipe):
     estimates_theta: bool
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Solution]:
-        prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)
+        prepared = yield from prepare(self, table, gatherer, workspace)
         smooth = any(variable.costs for variable in prepared.encoder.design.columns.variables)
-        search = (Smoothed if smooth else Search)(prepared, self.family, gatherer, self.estimates_theta)
-        final = yield from search.run(prepared.sample)
-        null_deviance = yield from search.null.finish(search.encoder.view, final.state.family)
-        return search.finished(self._solution(search, final, null_deviance))
-
-    def _solution(self, search: Search, final: Iterate, null_deviance: float) -> Solution:
-        encoder, census, state = search.encoder, search.census, final.moved(1.0)
-        spent = search.freedom(final)
-        rank = int(search.active.sum()) - final.factors.rank + spent
-        dispersion, cautious = dispersions(final, census, spent, self.roles)
-
-        def revisit(summary: Callable[[], Summary[Scores]], label: str) -> Plan[Any]:
-            at = final.state
-            return summarise_as(
-                encoder.view, lambda rows: scores_of(rows, at.terms(rows)[1], at.family), summary, label
-            )
-
-        separated = np.flatnonzero(touched_by(search.basis, final.factors.null_space())).tolist()
-        withheld = dict.fromkeys(separated, SEPARATED)
-        return Solution(
-            title=f"{state.family.title}: {self.shown}",
-            predictor=self.predictor(encoder, state, census.occupied, cautious),
-            coefficients=search.coefficients,
-            estimates=state.coefficients,
-            basis=search.basis,
-            curvature=Curvature(final.factors, search.basis),
-            withheld=withheld | search.left_out,
-            rows=census.rows - final.evaluation.set_aside[0],
-            rank=spent,
-            dispersion=dispersion,
-            cautious_dispersion=cautious,
-            statistics=fit_statistics(final, census, rank, null_deviance, self.roles)
-            | {"dispersion": 1.0 if dispersion is None else dispersion},
-            rows_used=census.stored_rows,
-            dropped=dict(census.dropped),
-            gathered=final.evaluation.rider,
-            revisit=revisit,
-            refit=None if state.boundary else Refit(encoder, state, search.active, final.factors.inverse),
-            notes=self._notes(search, state.family),
-        )
-
-    def _notes(self, search: Search, family: Family) -> list[str]:
-        notes = self.notes(search.encoder, search.coefficients)
-        if self.estimates_theta and isinstance(family, NegativeBinomial) and family.theta > 0.99 * MOST_THETA:
-            notes.append("The counts vary no more than Poisson counts do, so theta is at its upper limit.")
-        return notes
+        kind = Smoothed if smooth else Updatable if self.family.is_linear else Search
+        return (yield from solved(self, kind(prepared, self.family, gatherer, self.estimates_theta), prepared.sample))

@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import dataclass, replace
-from functools import partial
 
 import polars as pl
 
@@ -13,12 +12,13 @@ from steelyard.contracts.workspace import Workspace, format_bytes
 from steelyard.design.columns import Columns
 from steelyard.design.design import Design
 from steelyard.design.formula import MOST_COEFFICIENTS, Formula
-from steelyard.design.rows import Encoder, Roles, Rows, columns_of
+from steelyard.design.rows import Encoder, Rows
 from steelyard.design.survey import Survey
 from steelyard.design.variables import Levels, Variable, in_level_order, level_type
 from steelyard.models.contract import Gatherer
 from steelyard.models.glm.classes import ClassLoss
 from steelyard.models.glm.families import Binomial, Family
+from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.sources.spool import frame_table
 from steelyard.summaries.sample import Sample
 
@@ -41,24 +41,21 @@ class Prepared:
 
 
 def prepare(
+    recipe: GLMRecipe,
     table: Table,
-    formula: Formula,
-    family: Family,
-    roles: Roles,
-    gatherer: Gatherer,
+    gatherer: Gatherer | None,
     workspace: Workspace,
     pilot: bool = True,
     grams: bool = True,
 ) -> Plan[Prepared]:
     """Say so if the model has no use for a `pilot` fit to a sample, or gathers no X'WX."""
-    rows = sum(table.part_rows)
+    rows, formula, family, roles = sum(table.part_rows), recipe.formula, recipe.family, recipe.roles
     survey = Survey(table, roles.get("frequency_weights"))
-    inputs = columns_of([formula.outcome, *(v.expression for v in formula.variables), *roles.values()])
     outcome, sampled, _, *variables = yield from together(
         [
             learn_outcome(survey, table, formula, family),
-            _sample(table, inputs, wanted=pilot and not family.is_linear),
-            gatherer.survey(table, roles),
+            _sample(table, tuple(recipe.columns), wanted=pilot and not family.is_linear),
+            gatherer.survey(table, roles) if gatherer else together([]),
             *map(survey.variable, formula.variables),
         ]
     )
@@ -67,7 +64,7 @@ def prepare(
         _check_size(columns, workspace)
     check_width(columns)
 
-    encoder = Encoder(table, Design.unshifted(columns), outcome, roles, partial(family.check, name=outcome.name))
+    encoder = recipe.encoder(table, Design.unshifted(columns), outcome)
     glimpse = None if sampled is None else encoder.prepare(sampled.gather_every(-(-sampled.height // 5000) or 1))
     if not glimpse:
         sampled, glimpse = None, (yield from peek(encoder.view))
@@ -78,7 +75,9 @@ def prepare(
     workspace.charge(0 if sampled is None else int(sampled.estimated_size()))
     encoder = replace(encoder, device=workspace.device)
     sample = None if sampled is None else replace(encoder, table=frame_table(sampled), at_hand=True)
-    return Prepared(replace(encoder, numbered=gatherer.numbers_rows and "cluster" not in roles), sample, glimpse)
+    return Prepared(
+        replace(encoder, numbered=bool(gatherer and gatherer.numbers_rows) and "cluster" not in roles), sample, glimpse
+    )
 
 
 def learn_outcome(survey: Survey, table: Table, formula: Formula, family: Family) -> Plan[Variable]:

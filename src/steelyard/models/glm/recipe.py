@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Self
 
 import polars as pl
 
 from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError, listed, quoted
-from steelyard.contracts.source import Intent, Schema, Source
+from steelyard.contracts.source import Intent, Schema, Source, Table
 from steelyard.design.columns import Coefficients
 from steelyard.design.design import Design
 from steelyard.design.expression import Expression
@@ -16,6 +17,7 @@ from steelyard.design.formula import Formula, parse_formula
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import Encoder, Roles, columns_of
 from steelyard.design.values import unit_note
+from steelyard.design.variables import Variable
 from steelyard.models.classes.predictor import ClassPredictor
 from steelyard.models.contract import RESAMPLING, Capabilities
 from steelyard.models.glm.classes import ClassLoss
@@ -81,6 +83,10 @@ class GLMRecipe:
         return Intent(text, frozenset(name for e in labelled if (name := e.bare_column) and name not in numeric))
 
     @property
+    def outcome(self) -> Expression:
+        return self.formula.outcome
+
+    @property
     def watched(self) -> Sequence[Expression]:
         return [] if isinstance(self.family, ClassLoss) else [self.formula.outcome]
 
@@ -88,6 +94,9 @@ class GLMRecipe:
         plain = (v for v in self.formula.variables if not v.function and not v.expression.learned_calls)
         found = [v.expression for v in plain if v.categorical or v.expression.compile(schema).kind == "text"]
         return found + [self.formula.outcome] * isinstance(self.family, ClassLoss)
+
+    def encoder(self, table: Table, design: Design, outcome: Variable) -> Encoder:
+        return Encoder(table, design, outcome, self.roles, partial(self.family.check, name=outcome.name))
 
     def _scorer(self, encoder: Encoder, occupied: Flags) -> tuple[Design, Flags, Roles, Inputs]:
         roles = {role: self.roles[role] for role in PREDICTION_ROLES if role in self.roles}

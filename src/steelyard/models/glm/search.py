@@ -18,6 +18,7 @@ from steelyard.models.glm.families import Family
 from steelyard.models.glm.null import NullFit, null_intercept
 from steelyard.models.glm.pilot import pilot, sharpened
 from steelyard.models.glm.preparation import Prepared
+from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.glm.steps import Iterate, iterate_at, objective
 from steelyard.solvers.factorisation import Factorisation, independent_in_order
 from steelyard.solvers.newton import MOST_EVALUATIONS, NotConverged, minimise
@@ -32,6 +33,7 @@ _SMALL_DATA = 20_000
 _LEAST_PIVOT, _SMALL_DATA_PIVOT = 1e-6, 0.05
 _PASSES_BEFORE_SUSPECTING_SEPARATION = 4
 _MOST_RANKS_LOST = 12
+DEPENDENT = "dropped: earlier terms determine it, exactly or very nearly"
 SEPARATED = "separation: some outcomes are predicted perfectly, so there is no finite estimate"
 
 
@@ -58,13 +60,13 @@ class Search:
         self.passes = 0
         self._null_start = null_start
         self._gatherer = gatherer
-        self._theta = theta
+        self.estimates_theta = theta
         self._layout = encoder.design.columns.layout
         self._recession_tolerance = 1e-6
         self._ranks_lost = 0
 
     def run(self, sample: Encoder | None) -> Plan[Iterate]:
-        start = (yield from pilot(sample, self._null_start, self._theta)) if sample else self._null_start
+        start = (yield from pilot(sample, self._null_start, self.estimates_theta)) if sample else self._null_start
         point = yield from self.begin(start)
         if start.family.is_linear:
             point = replace(point, rate=0.0)
@@ -86,29 +88,33 @@ class Search:
         """The degrees of freedom that the rows not set aside have spent."""
         return final.factors.rank
 
-    def finished(self, solution: Solution) -> Solution:
+    def finished(self, recipe: GLMRecipe, solution: Solution) -> Solution:
         return solution
 
     @property
     def left_out(self) -> dict[int, str]:
         """The coefficients that have no column of their own, and why."""
         dropped = self.coefficients.columns[~self.active[self.coefficients.columns]].tolist()
-        return dict.fromkeys(dropped, "dropped: earlier terms determine it, exactly or very nearly")
+        return dict.fromkeys(dropped, DEPENDENT)
 
     def _evaluate(self, probe: Probe) -> Plan[Evaluation]:
         self.passes += 1
-        if self._theta:
+        if self.estimates_theta:
             self.null.restart()
         if self.null.deviance is None:
             probe = replace(probe, null_intercept=self.null.intercept)
         label = f"Fitting, pass {self.passes}"
         evaluation = yield from summarise(self.encoder.view, lambda: Evaluation(probe), label)
+        self._complete(evaluation)
         if evaluation.null:
             self.null.learn(evaluation.null.sums, probe.state.family)
         return evaluation
 
+    def _complete(self, evaluation: Evaluation) -> None:
+        """Add whatever the objective has beyond these rows."""
+
     def _probe(self, state: State) -> Probe:
-        return Probe(state, self._layout, theta=self._theta)
+        return Probe(state, self._layout, theta=self.estimates_theta)
 
     def begin(self, start: State | None = None) -> Plan[Iterate]:
         """The first pass, which also settles which columns get a coefficient."""

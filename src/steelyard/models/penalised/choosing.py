@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Real
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -97,7 +97,7 @@ class Choosing(ABC):
             raise SteelyardError("Folds go by time or by cluster, not both. Leave out cluster=.")
         if self.chooses and not self.cross_validates and given & {"cluster", "time", "sampling_weights"}:
             raise SteelyardError(
-                f"rule={self.rule!r} needs all the rows, independent and without sampling weights. Use rule='min'."
+                f"rule={self.rule!r} needs all the rows, independent and without sampling weights. Use another rule."
             )
         return {**roles, **own}
 
@@ -105,8 +105,8 @@ class Choosing(ABC):
 def checked_penalty(penalty: object) -> float | tuple[float, ...] | None:
     if penalty is None:
         return None
-    given = list(penalty) if isinstance(penalty, list | tuple | np.ndarray) else [penalty]
-    if not 0 < len(given) <= MOST_STEPS or not all(isinstance(one, Real) and 0 < one < 1e300 for one in given):
+    given: list[Any] = list(penalty) if isinstance(penalty, list | tuple | np.ndarray) else [penalty]
+    if not 0 < len(given) <= MOST_STEPS or not all(isinstance(one, Real) and 0 < float(one) < 1e300 for one in given):
         raise SteelyardError(
             f"penalty must be a number above zero, or a list of up to {MOST_STEPS:,}. For none, use sy.GLM."
         )

@@ -53,6 +53,8 @@ class _Walk:
     points: Floats
     nearness: Floats
     """Of each bulk column's gradient to its threshold."""
+    required: set[int] = field(default_factory=set)
+    """The bulk columns that were once wrongly left out. They stay, so that each round gets further."""
     found: list[Trained] = field(default_factory=list)
     ended: bool = False
 
@@ -80,7 +82,7 @@ def _stride(
         if eta is None:
             break
         deviance, score, curvature = rows.terms(eta)
-        by_cell, df = np.bincount(rows.cells, deviance * rows.weights, len(cells)), float(len(points))
+        by_cell, df = np.bincount(rows.cells, deviance * rows.weights, len(cells)).astype(float), float(len(points))
         for point, line in zip(points, curvature, strict=True):
             used = 1 + np.flatnonzero(point[1:])
             ridged = cells.all() and own.l2[used].any()
@@ -114,6 +116,11 @@ class Held(Kept):
             )
             self.spread = Spread(np.hstack([self.spread.sums, sums]), np.hstack([self.spread.squares, squares]))
 
+    @property
+    def _cheap(self) -> bool:
+        rest = self._x.rest
+        return rest.nnz + rest.shape[0] * (self.columns - rest.shape[1]) <= _CHEAP_ENTRIES
+
     def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:
         start = self.start.reshape(self.family.outputs, -1)[:, : self.layout.width]
         own = net.take(np.arange(self.layout.width))
@@ -129,19 +136,15 @@ class Held(Kept):
     def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
         cells, constant = np.ones(self.dealt.folds.cells, bool), self.cells.constants.sum()
         enough = (1 - SATURATED) * (null.deviance[0] + constant) - constant if cut else -np.inf
-        cheap = (
-            self._x.rest.nnz + self.cells.census.stored_rows * (self.columns - self._x.rest.shape[1]) <= _CHEAP_ENTRIES
-        )
-        (walk,) = yield from self._walk(
-            [cells], penalties, null.coefficients, _CHEAP_TOLERANCE if cheap else _TOLERANCE, enough
-        )
+        tolerance = _CHEAP_TOLERANCE if self._cheap else _TOLERANCE
+        (walk,) = yield from self._walk([cells], penalties, null.coefficients, tolerance, enough)
         if len(walk.found) < len(penalties) and not cut:
             raise self.unconverged(penalties[len(walk.found)])
         return Trained.joined([null.first(0), *walk.found])
 
     def paths(self, sets: Sequence[Flags], penalties: Floats, guide: sparse.csr_array | None) -> Plan[list[Trained]]:
         start = sparse.csr_array(self.start[None]) if guide is None else guide
-        walks = yield from self._walk(sets, penalties, start, _FOLD_TOLERANCE, -np.inf)
+        walks = yield from self._walk(sets, penalties, start, _FOLD_TOLERANCE / (1000 if self._cheap else 1), -np.inf)
         return [Trained.joined([self.nothing, *walk.found]).with_last_only() for walk in walks]
 
     def _walk(
@@ -190,24 +193,19 @@ class Held(Kept):
                 if bulk:
                     ratios = np.nan_to_num(np.abs(next(slopes)).max(0) / (penalty * walk.net.l1[width:]))
                     nearness, ratios[chosen] = np.maximum(nearness, ratios), 0.0
-                    if valid and (ratios > 1 + 1e-7).any():
-                        # Those that are held stay, and these join them, so that the next round gets further.
-                        valid, nearness[chosen[nearness[chosen] >= 1 - 1e-3]] = False, np.inf
-                        nearness[np.argsort(-ratios)[: min(_LEAST_CANDIDATES, (ratios > 1).sum())]] = np.inf
+                    if valid and (missed := np.count_nonzero(ratios > 1 + 1e-7)):
+                        valid = False
+                        walk.required.update(np.argsort(-ratios)[: min(missed, _LEAST_CANDIDATES)].tolist())
                 if valid:
                     walk.found.append(fit.widened(order, self.columns))
             if walk.found:
                 walk.points = walk.found[-1].coefficients.toarray().reshape(walk.points.shape)
-            stuck = not valid and not (walk.found and walk.found[-1].deviance[0] == stride[0][0].deviance[0])
-            walk.nearness = np.where(stuck & np.isinf(walk.nearness), np.inf, nearness)
+            walk.nearness = nearness
             walk.ended = valid and (len(stride) < len(own) or stride[-1][0].deviance[0] < goal[1])
 
     def _candidates(self, walk: _Walk) -> Indices:
-        used = (
-            walk.points[:, self.layout.width :].any(0)
-            | np.isinf(walk.nearness)
-            | (walk.net.l1[self.layout.width :] == 0)
-        )
+        used = np.logical_or.reduce(walk.points[:, self.layout.width :])
+        used[list(walk.required)] = True
         count = min(int(used.sum()) + max(_LEAST_CANDIDATES, int(used.sum()) // 2), len(used))
         return np.argpartition(-np.where(used, np.inf, walk.nearness), count - 1)[:count]
 

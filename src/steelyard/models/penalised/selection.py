@@ -1,4 +1,4 @@
-"""The plan of a lasso and its kin: learn the design, fit the path, cross-validate it, choose, and see how stable the choice is."""
+"""The plan of a lasso and its kin: fit the path, cross-validate it, choose, and see how stable the choice is."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace

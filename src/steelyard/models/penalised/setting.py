@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -89,16 +88,13 @@ class Setting:
         (outcome, *others), (table, training), family = variables, tables, recipe.family
         columns = Columns(tuple(others), recipe.formula.terms)
         check_width(columns)
-        check = partial(family.check, name=outcome.name)
-        encoder, intercept = Encoder(table, Design.unshifted(columns), outcome, recipe.roles, check, True), 0.0
+        encoder, intercept = replace(recipe.encoder(table, Design.unshifted(columns), outcome), numbered=True), 0.0
         if isinstance(family, ClassLoss):
             family = replace(family, classes=len(labels_of(encoder).values))
         if family.outputs * (columns.layout.width + len(recipe.formula.bulk)) > _MOST_COEFFICIENTS:
             raise SteelyardError(f"Classes times columns may be {_MOST_COEFFICIENTS:,}. Use fewer of either.")
         if glimpse := (yield from peek(replace(encoder.view, table=training))):
-            # Only the intercept may absorb a shift, since it alone is not penalised.
-            shifts = encoder.design.centred_on(glimpse.x).shifts
-            encoder = replace(encoder, design=Design(columns, shifts * (np.arange(len(shifts)) < len(columns.dense))))
+            encoder = replace(encoder, design=encoder.design.centred_on(glimpse.x, slots=False))
             intercept = 0.0 if isinstance(family, ClassLoss) else null_intercept(glimpse, family)
         kind = usual_fitter(encoder, family, folds.cells, entries_allowed(workspace), bool(bulk))
         fitter = model.fitter(kind)(Dealt(encoder, folds), family, intercept, workspace, bulk)
@@ -121,7 +117,7 @@ class Setting:
         """glmnet makes the columns' factors add up to their number. Words and random features have no units."""
         fitter, coefficients, columns = self.fitter, self.coefficients, self.fitter.dealt.encoder.design.columns
         terms = {term: number for number, term in enumerate(dict.fromkeys(coefficients.terms))}
-        fitter.terms[coefficients.columns] = list(map(terms.get, coefficients.terms))
+        fitter.terms[coefficients.columns] = [terms[term] for term in coefficients.terms]
         free = []
         for text in model.free_terms:
             if (term := find_term(text, list(terms))) is None or term in self.recipe.formula.bulk:
@@ -171,7 +167,7 @@ class Setting:
             if len(used) + sum(design.columns.widths.values()) > MOST_COEFFICIENTS:
                 raise SteelyardError(f"The fit keeps over {MOST_COEFFICIENTS:,} plain columns. Give a larger mix.")
             formula = Formula(encoder.outcome.expression, design.columns.variables, design.columns.terms)
-            formula = formula.expanded([bulk.names[at] for at in used])
+            formula = formula.expanded([bulk.names[at] for at in used.tolist()])
             design = Design(
                 Columns(formula.variables, formula.terms), np.insert(design.shifts, dense, bulk.shifts[used])
             )

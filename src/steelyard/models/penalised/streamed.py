@@ -30,7 +30,7 @@ class Streamed(Fitter):
 
     def _in_any(self, flags: Sequence[Flags] | Flags) -> Flags:
         """The columns that are flagged in any model and linear predictor."""
-        return np.reshape(flags, (-1, self.columns)).any(0)
+        return np.logical_or.reduce(np.reshape(flags, (-1, self.columns)))
 
     @property
     def _narrow(self) -> bool:

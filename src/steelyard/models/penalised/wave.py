@@ -185,7 +185,7 @@ class Wave:
         downhill = found.downhill[at * outputs : (at + 1) * outputs, self._places].ravel() / search.weight
         goal = quadratic.minimise(search.net, point, downhill, point, 1e-6 * self.tolerance)
         gain = quadratic.gain(step := goal - point)
-        model.deviance = deviance - 2 * search.weight * (downhill @ step - gain)
+        model.deviance = deviance - 2 * search.weight * (float(downhill @ step) - gain)
         if gain > self.tolerance:
             # A long step changes the Hessian, and a short one that is not much shorter than the last shows it wrong.
             search.slow = gain > min(_SLOW * search.gain, _LONG * self.scale)

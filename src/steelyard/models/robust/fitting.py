@@ -48,7 +48,7 @@ class Fitting:
     def begun(
         cls, recipe: GLMRecipe, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int
     ) -> Plan["Fitting"]:
-        prepared = yield from prepare(table, recipe.formula, recipe.family, recipe.roles, gatherer, workspace)
+        prepared = yield from prepare(recipe, table, gatherer, workspace)
         search = Search(replace(prepared, encoder=replace(prepared.encoder, numbered=True)), recipe.family, gatherer)
         point = yield from search.begin()
         return cls(recipe, search, gatherer, point.factors, np.zeros(len(point.step)), seed)

@@ -197,13 +197,13 @@ class _Recipe(GLMRecipe):
             sums = yield from summarise(search.encoder.view, partial(_Sums, layout, at), "Fitting")
             factors = Factorisation(sums.gram, search.active)
             step, follow = factors.solve(sums.downhill), factors.solve(sums.cross)
-            bend = max(sums.inner_squares - sums.cross @ follow, 1e-3 * wanted_squares)
-            growth = ((sums.squares - wanted_squares) / 2 - sums.cross @ step) / bend
+            bend = max(sums.inner_squares - float(sums.cross @ follow), 1e-3 * wanted_squares)
+            growth = ((sums.squares - wanted_squares) / 2 - float(sums.cross @ step)) / bend
             step -= growth * follow
             # A rare level hardly shows in an average.
             levels = np.abs(step * search.encoder.design.columns.indicators).max() / 5
             change = max(np.sqrt(step @ sums.gram.times(step) / sums.gram.diagonal[0]), abs(growth), levels)
-            return _Point(at, sums, factors, at.scale * (sums.loss + wanted_squares / 2), step, growth, change)
+            return _Point(at, sums, factors, at.scale * (sums.loss + wanted_squares / 2), step, growth, float(change))
 
         def advance(point: _Point, fraction: float, last: bool) -> Plan[_Point]:
             return evaluate(point.moved(fraction, _LEAST_DAMPING if last else min(max(point.change, 1e-4), 1.0)))

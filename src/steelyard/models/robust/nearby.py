@@ -22,7 +22,7 @@ def residuals(rows: Rows, coefficients: Floats) -> Floats:
 
 def slope(gaps: Floats, share: float) -> Floats:
     """Of the check loss."""
-    return share - (gaps < 0)
+    return np.subtract(share, gaps < 0)
 
 
 def rise(gaps: Floats, moves: Floats, share: float) -> Floats:
@@ -80,7 +80,7 @@ class Held:
         """Such that about so many are held at these gaps."""
         stands_for = 1 / self.chances
         off = np.abs(self.gaps) > tie
-        found = replace(last, tied=rows / 4 / max(stands_for @ ~off, 1.0), tie=tie)
+        found = replace(last, tied=rows / 4 / max(float(stands_for @ ~off), 1.0), tie=tie)
         closeness, stands_for = np.sqrt(self.leverages[off]) / np.abs(self.gaps[off]), stands_for[off]
         if stands_for.sum() <= rows:
             return replace(found, by_distance=np.inf)
@@ -96,7 +96,7 @@ class Nearby:
     def __init__(self, layout: Layout, coefficients: Floats, step: Floats, share: float, chances: Chances) -> None:
         self._layout, self._coefficients, self._step = layout, coefficients, step
         self._share, self._chances = share, chances
-        self._pieces: list[tuple[Floats, ...]] = []
+        self._pieces: list[tuple[np.ndarray, ...]] = []
         self.missed = np.zeros(layout.width)
         self.rise = 0.0
 

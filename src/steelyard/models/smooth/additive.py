@@ -16,6 +16,7 @@ from steelyard.design.rows import Encoder
 from steelyard.models.contract import Solution
 from steelyard.models.glm.evaluation import Evaluation, Probe
 from steelyard.models.glm.families import Binomial
+from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.glm.search import Search
 from steelyard.models.glm.steps import Iterate, iterate_at
 from steelyard.solvers.factorisation import Factorisation
@@ -90,7 +91,7 @@ class Smoothed(Search):
         self._ridge, self._level, self._dispersion = np.zeros(len(self._costs)), 0.0, 1.0
         self._logs: Floats | None = None
         final = yield from super().run(sample)
-        final.evaluation.deviance -= self._level + self._ridge @ final.moved(1.0).coefficients ** 2
+        final.evaluation.deviance -= self._level + float(self._ridge @ final.moved(1.0).coefficients ** 2)
         return final
 
     def tolerance(self) -> float:
@@ -100,12 +101,13 @@ class Smoothed(Search):
         return False
 
     def _evaluate(self, probe: Probe) -> Plan[Evaluation]:
-        evaluation = yield from super()._evaluate(replace(probe, last=True))
+        return super()._evaluate(replace(probe, last=True))
+
+    def _complete(self, evaluation: Evaluation) -> None:
         if self._logs is None and evaluation.gram:
             self._ridge = _FIRST_RIDGE * evaluation.gram.diagonal * (self._costs > 0)
         evaluation.penalise(self._ridge)
         evaluation.deviance += self._level
-        return evaluation
 
     def begin(self, start: Any = None) -> Plan[Iterate]:
         return self._rechosen((yield from super().begin(start)))
@@ -130,7 +132,7 @@ class Smoothed(Search):
         ridges = Ridges(
             lines[own] - lines.T @ others.solve(lines) + np.diag(floor),
             downhill[own] - lines.T @ rest,
-            squares + back @ (evaluation.gradient + downhill) - downhill @ rest,
+            float(squares + back @ (evaluation.gradient + downhill) - downhill @ rest),
             self._costs[own],
             np.unique(self._groups[own], return_inverse=True)[1],
         )
@@ -150,7 +152,7 @@ class Smoothed(Search):
     def freedom(self, final: Iterate) -> float:
         return super().freedom(final) - float(self._ridge @ final.factors.inverse.window.diagonal)
 
-    def finished(self, solution: Solution) -> Solution:
+    def finished(self, recipe: GLMRecipe, solution: Solution) -> Solution:
         """The curves take the place of their coefficients. Intervals allow for the bias that smoothing brings."""
         whole, factors, columns = solution.coefficients, solution.curvature.factors, self.encoder.design.columns
         named = {column: pair for column, *pair in zip(whole.columns.tolist(), whole.names, whole.terms, strict=True)}

@@ -12,7 +12,7 @@ from scipy import sparse
 
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, quoted
-from steelyard.contracts.plan import Plan, Summary, summarise, summarise_as
+from steelyard.contracts.plan import Plan, Summary, View, summarise, summarise_as
 from steelyard.contracts.source import Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design import records
@@ -157,7 +157,7 @@ class _Recipe(GLMRecipe):
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Solution]:
         if self.factors(table.schema):
             raise _one_number()
-        prepared = yield from prepare(table, self.formula, self.family, self.roles, gatherer, workspace)
+        prepared = yield from prepare(self, table, gatherer, workspace)
         encoder, glimpse = prepared.encoder, prepared.glimpse
 
         def counted(frame: pl.DataFrame) -> tuple[Floats, Floats]:
@@ -165,7 +165,8 @@ class _Recipe(GLMRecipe):
             return only_number(rows), weighted(np.ones(len(rows)), rows.weights.frequency)
 
         shares = (np.arange(1, _BINS) / _BINS).tolist()
-        edges = np.unique((yield from quantiles(replace(encoder.view, prepare=counted), shares)) if glimpse else [0.0])
+        found = (yield from quantiles(View(table, encoder.view.columns, counted), shares)) if glimpse else [0.0]
+        edges = np.unique(np.array(found))
         new = partial(BinSums, edges, float(np.median(glimpse.y)) if glimpse else 0.0)
         sums = yield from summarise(encoder.view, new, "Adding up bins")
         sums.census.check(encoder.outcome.name, sum(table.part_rows))

@@ -15,9 +15,13 @@ from steelyard.solvers.inverse import Sandwich
 def pooled_uncertainty(sampling: Uncertainty, clusters: Uncertainty) -> Uncertainty:
     covariances = (sampling.covariance, clusters.covariance)
     meats = [covariance.scale * covariance.meat for covariance in covariances if covariance.meat is not None]
+    bread = sampling.covariance.bread
+    if not meats:
+        # Replicas, whose deviations are the root.
+        bread = replace(bread, root=np.hstack([bread.root, clusters.covariance.bread.root]))
     return replace(
         sampling,
-        covariance=Sandwich(sampling.covariance.bread, meats[0] + meats[1] if len(meats) == 2 else None),
+        covariance=Sandwich(bread, meats[0] + meats[1] if len(meats) == 2 else None),
         df=np.minimum(sampling.df, clusters.df),
         withheld={**sampling.withheld, **clusters.withheld},
         clusters=min(sampling.clusters or 0, clusters.clusters or 0) or None,

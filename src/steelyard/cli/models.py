@@ -1,0 +1,59 @@
+"""The models of the `fit` command, and the options that only some of them have."""
+
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+MODELS = {
+    "glm": "GLM",
+    "lasso": "Lasso",
+    "stepwise": "Stepwise",
+    "split-and-conquer": "SplitAndConquer",
+    "loess": "Loess",
+    "huber": "Huber",
+    "quantile": "Quantile",
+    "svm": "SVM",
+    "naive-bayes": "NaiveBayes",
+    "lda": "LDA",
+    "online": "Online",
+}
+_COUNT = {"type": int, "metavar": "N"}
+_NUMBER = {"type": float}
+_SWITCH = {"is_flag": True}
+
+MODEL_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
+    "family": ("gaussian (default), binomial, poisson, gamma, tweedie, negative_binomial or multinomial.", {}),
+    "link": ("If not the family's usual one: probit, cloglog, log or inverse.", {}),
+    "offset": ("Added to the linear predictor.", {"metavar": "EXPR"}),
+    "exposure": ("Its logarithm is added to the linear predictor.", {"metavar": "EXPR"}),
+    "power": ("Tweedie variance power. Default: 1.5.", _NUMBER),
+    "theta": ("Negative binomial shape. Default: estimated.", _NUMBER),
+    "penalty": ("Paths: one to use; or, repeated, several to choose among.", _NUMBER | {"multiple": True}),
+    "mix": ("lasso: from 0 for ridge to 1, the default.", _NUMBER),
+    "rule": ("Paths: how to choose. min (default), 1se, aic, bic or cp.", {}),
+    "folds": ("Paths: 10 by default, or for svm 5.", _COUNT),
+    "split": ("Paths: random, group:COLUMN or time:COLUMN.", {}),
+    "nested": ("Paths: also find the error of the whole procedure.", _SWITCH),
+    "steps": ("Paths: their length. 100 by default, or for svm 12.", _COUNT),
+    "unpenalised": ("Paths: keep this term, unshrunk. May be repeated.", {"metavar": "TERM", "multiple": True}),
+    "standardize": ("Paths: scale each penalty by its column's spread.", _SWITCH),
+    "frequencies": ("Paths: see how often terms are kept on halves.", _SWITCH),
+    "votes": ("split-and-conquer: the subsets that must choose a column. Default: by BIC.", _COUNT),
+    "span": ("loess: the share of the rows in a neighbourhood. Default: chosen.", _NUMBER),
+    "threshold": ("huber: in scales. Default: 1.345.", _NUMBER),
+    "quantile": ("quantile: which. Default: 0.5.", _NUMBER),
+    "smoothing": ("naive-bayes: added to every count. Default: 1.", _NUMBER),
+    "half_life": ("online: forget, by half in this many rows.", _NUMBER),
+    "rates": ("online: a step size to race. May be repeated.", _NUMBER | {"multiple": True}),
+    "replicas": ("online: for error bars. Default: 15.", _COUNT),
+}
+
+
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    for name, (text, settings) in reversed(MODEL_OPTIONS.items()):
+        flag = f"--{name.replace('_', '-')}" + f"/--no-{name}" * (settings is _SWITCH)
+        command = click.option(flag, help=text, **settings | ({"default": None} if settings is _SWITCH else {}))(
+            command
+        )
+    return click.option("--model", default="glm", help=f"Or {', '.join(list(MODELS)[1:])}.")(command)

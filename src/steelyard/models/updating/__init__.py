@@ -1,0 +1,1 @@
+"""Fits that go on with new rows."""
