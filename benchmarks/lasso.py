@@ -1,8 +1,6 @@
 """Times cross-validated lasso paths against peers, each in a process of its own."""
 
 import json
-import subprocess
-import sys
 import time
 import warnings
 
@@ -10,7 +8,15 @@ import numpy as np
 import polars as pl
 
 from benchmarks.cases import Case
-from benchmarks.publishing import ENVIRONMENT, ROOT, cell, data_folder, peak_bytes, publish, table, verdict
+from benchmarks.publishing import (
+    cell,
+    data_folder,
+    in_own_process,
+    peak_bytes,
+    publish,
+    table,
+    verdict,
+)
 
 # Each has its folds, its penalties and its peers.
 JOBS = {
@@ -96,15 +102,7 @@ def contest(name, job, folder, copies):
 
 
 def run(name, job, folder, copies=1):
-    code = "import sys; from benchmarks.lasso import contest; contest(*sys.argv[1:])"
-    command = [sys.executable, "-c", code, name, job, str(folder), str(copies)]
-    try:
-        printed = subprocess.run(
-            command, cwd=ROOT, env=ENVIRONMENT, capture_output=True, timeout=150, check=True
-        ).stdout
-    except subprocess.TimeoutExpired:
-        return {"failure": "over 150 s", "seconds": np.inf}
-    return json.loads(printed.splitlines()[-1])
+    return in_own_process("benchmarks.lasso", name, job, folder, copies)
 
 
 def excess(case, folder, result):

@@ -1,8 +1,11 @@
 """What the benchmarks share. Figures go into the docs between marker comments, so that they stay current."""
 
 import argparse
+import json
+import math
 import os
 import resource
+import subprocess
 import sys
 from pathlib import Path
 
@@ -44,3 +47,18 @@ def publish(page, name, text):
     path, opening, closing = ROOT / page, f"<!-- {name} -->", f"<!-- /{name} -->"
     before, rest = path.read_text(encoding="utf-8").split(opening)
     path.write_text(f"{before}{opening}\n{text}\n{closing}{rest.split(closing)[1]}", encoding="utf-8")
+
+
+def in_own_process(module, *arguments, seconds=150):
+    """What the module's `contest` prints last, as JSON."""
+    command = [sys.executable, "-c", f"import sys; from {module} import contest; contest(*sys.argv[1:])"]
+    try:
+        done = subprocess.run(
+            [*command, *map(str, arguments)], cwd=ROOT, env=ENVIRONMENT, capture_output=True, timeout=seconds
+        )
+    except subprocess.TimeoutExpired:
+        return {"failure": f"over {seconds} s", "seconds": math.inf}
+    if done.returncode:
+        print(done.stderr.decode()[-1500:], file=sys.stderr)
+        return {"failure": "failed", "seconds": math.inf}
+    return json.loads(done.stdout.splitlines()[-1])

@@ -39,7 +39,7 @@ EXAMPLES = {
     "SplitAndConquer": [sy.SplitAndConquer("y ~ x + g + w", subsets=3, votes=1, penalty=1e-6)],
     "SVM": [sy.SVM("event ~ rff(x, z, features=10) + g", penalty=0.01)],
     "Huber": [sy.Huber("y ~ x + g")],
-    "Quantile": [sy.Quantile("y ~ x + z", quantile=0.73)],
+    "Quantile": [sy.Quantile("y ~ x + z + h", quantile=0.73)],
     "Loess": [sy.Loess("y ~ x")],
     "NaiveBayes": [sy.NaiveBayes("event ~ x + g + hash(site)")],
     "LDA": [sy.LDA("g ~ x + y + h")],
@@ -177,7 +177,7 @@ def test_a_time_limit_with_no_time(model):
     assert early.share_read < 0.5 and np.corrcoef(predictions)[0, 1] > 0.97
 
 
-@pytest.mark.parametrize("clustering", [{}, {"cluster": "site"}])
+@pytest.mark.parametrize("clustering", [{}, {"cluster": "I(4 * site + k)"}])
 @pytest.mark.parametrize("model", [model for model in MODELS if model.capabilities.intervals])
 def test_stopping_early(model, clustering, tmp_path, monkeypatch):
     monkeypatch.setattr(sys.modules[sy.fit.__module__], "_FIRST_ROWS", 500)

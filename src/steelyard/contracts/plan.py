@@ -130,6 +130,7 @@ def run_plan(plan: Plan[T], respond: Callable[[Pass | Peek | Tasks], Any]) -> T:
 
 def run_here(plan: Plan[T]) -> T:
     """The result of a plan that has its data at hand. Its passes and tasks run one by one in this thread."""
+    kept: dict[View[Any], list[Any]] = {}
 
     def respond(request: Pass | Peek | Tasks) -> Any:
         if not isinstance(request, Tasks):
@@ -137,8 +138,10 @@ def run_here(plan: Plan[T]) -> T:
             blocks = (view.prepare(frame) for part in parts for frame in view.table.read(part, view.columns))
             if isinstance(request, Peek):
                 return next(filter(len, blocks), None)
+            if view.row_bytes and view not in kept:
+                kept[view] = list(blocks)
             summary = request.summary()
-            for block in blocks:
+            for block in kept.get(view, blocks):
                 summary.update(block)
             return summary
         merged = request.work[0]()

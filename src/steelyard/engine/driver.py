@@ -5,7 +5,7 @@ changes an answer.
 """
 
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
@@ -143,11 +143,17 @@ class Driver:
         tasks = (
             partial(prepare, at, frame) for at in parts for frame in view.table.read(at, view.columns, threads=True)
         )
+        turn: Future[None] | None = None
         for part, rows, block in self._in_order(tasks):
+            # In a thread, so that this one can go on reading.
+            if turn:
+                turn.result()
             if checkpoint and part > whole:
                 checkpoint.save(request, learner, whole := part)
-            learner.update(block)
+            turn = self._pool.submit(_quietly, partial(learner.update, block))
             self.workspace.progress(request.label, (done := done + rows) / sum(sizes))
+        if turn:
+            turn.result()
         if checkpoint and parts:
             checkpoint.save(request, learner, len(sizes))
         return learner

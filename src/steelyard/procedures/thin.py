@@ -101,10 +101,16 @@ class Leverages:
             spreads |= (foreign > _NEGLIGIBLE) | (foreign * weights[1] > weights[0] * 0.5 / _THIN_EVENTS)
         self.fourth_powers += list(map(own.squared().transposed_times, weights * ~spreads))
         rows, step = np.flatnonzero(spreads), max(1, _ENTRIES_AT_ONCE // width)
+        weights = np.vstack([weights, information * decisive])
+        if (self._layout.dense, len(x.codes), len(x.values)) == (1, 1, 0):
+            # With nothing but a factor, all the rows of a level have the same shares.
+            _, firsts, levels = np.unique(x.codes[0, rows], return_index=True, return_inverse=True)
+            among, rows = rows, rows[firsts]
+            weights[:, rows] = [np.bincount(levels, line, len(rows)) for line in weights[:, among]]
         for batch in (rows[start : start + step] for start in range(0, len(rows), step)):
             squares = influence.on_all(x.take(batch)) ** 2
-            self.fourth_powers += weights[:, batch] @ (squares**2).T
-            self.decided |= squares @ (information[batch] * decisive[batch]) > _DECIDED_SHARE
+            self.fourth_powers += weights[:2, batch] @ (squares**2).T
+            self.decided |= squares @ weights[2, batch] > _DECIDED_SHARE
 
     def merge(self, other: Self) -> None:
         self.meat.merge(other.meat)

@@ -58,7 +58,7 @@ class Thinning:
             raise SteelyardError(f"negatives is the share of them to keep, such as 0.05, not {quoted(share)}.")
         if "frequency_weights" in roles or inference == "classical":
             raise SteelyardError(
-                "negatives= draws single rows and weights them, so it rules out frequency_weights= and classical errors."
+                "negatives= weights single rows, so it rules out frequency_weights= and classical errors."
             )
         return cls(float(share), seed)
 

@@ -38,5 +38,5 @@ class OnlineFit(Fit):
     def _printout(self, exp: bool = False) -> Printout:
         plain, known = super()._printout(exp), self.statistics
         line = f"Later rows' mean deviance before learning: {numbers.significant(known['progressive_error'])}"
-        forgetting = f"; half-life {known['half_life']:,.0f} rows" if known["half_life"] else ""
+        forgetting = f"; half-life {known['half_life']:,.0f} rows" if "half_life" in known else ""
         return replace(plain, footing=[f"{line}; step size {known['rate']:g}{forgetting}", *plain.footing])

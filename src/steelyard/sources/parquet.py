@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import polars as pl
@@ -53,10 +54,10 @@ class ParquetReader:
     def bounds(self, name: str) -> list[tuple[int, float, float, float]] | None:
         """Of each row group: its rows, its least and greatest number or else NaN, and how many are missing."""
         footer, found = self._footer, []
-        if name not in self._leaves or not _is_number(self._schema.field(name).type):
+        if name not in self._stored or not _is_number(self._schema.field(name).type):
             return None
         for group in map(footer.row_group, range(footer.num_row_groups)):
-            chunk = group.column(self._leaves[name])
+            chunk = group.column(self._stored[name][0])
             if (known := chunk.statistics) is not None and known.has_min_max:
                 found.append((group.num_rows, float(known.min), float(known.max), known.null_count or 0))
             elif _all_null(chunk):
@@ -66,43 +67,42 @@ class ParquetReader:
         return found
 
     @cached_property
-    def _leaves(self) -> dict[str, int]:
-        schema = self._footer.schema
-        return {schema.column(index).path: index for index in range(len(schema))}
+    def _stored(self) -> dict[str, range]:
+        """The file's own columns that hold each of ours. A nested one may take several."""
+        flat = len(self._footer.schema) == len(self.columns)
+        counts = [1] * len(self.columns) if flat else map(_leaf_count, self._schema.types)
+        return dict(zip(self.columns, starmap(range, pairwise(accumulate(counts, initial=0))), strict=True))
 
     def _open(self, columns: Sequence[str], target: int, batch_rows: int | None = None) -> tuple[Schema, list[Piece]]:
         footer = self._footer
         wanted = set(columns)
         # With none of the columns, one is still needed to count the rows.
-        fields = [field for field in self._schema if field.name in wanted] or list(self._schema)[:1]
+        names = [name for name in self.columns if name in wanted] or self.columns[:1]
         groups = [footer.row_group(index) for index in range(footer.num_row_groups)]
-        leaves = self._leaves
+        types, stored = dict(zip(self.columns, self._schema.types, strict=True)), self._stored
         with self.file.blamed():
-            schema = dict(_polars_schema(tuple((field.name, field.type) for field in fields)))
+            schema = {name: _polars_type(types[name]) for name in names}
         coded = []
-        for name in schema.keys() & leaves.keys():
-            chunks = (group.column(leaves[name]) for group in groups)
+        for name in (name for name in names if not types[name].num_fields):
+            chunks = (group.column(stored[name][0]) for group in groups)
             # Writers give a column of nothing but nulls whatever type they like.
             if all(map(_all_null, chunks)):
                 schema[name] = pl.Null()
-            elif schema[name] == pl.String:
-                size = sum(group.column(leaves[name]).total_uncompressed_size for group in groups)
+            elif isinstance(schema[name], pl.String):
+                size = sum(group.column(stored[name][0]).total_uncompressed_size for group in groups)
                 coded += [name] * (size < _CODED_BYTES * footer.num_rows)
-        if declared := [field.name for field in fields if self._declares_order(field)]:
+        dictionaries = (self._schema.field(name) for name in names if isinstance(types[name], pa.DictionaryType))
+        if declared := [field.name for field in dictionaries if self._declares_order(field)]:
             schema |= self._declared_orders(declared) if footer.num_rows else {}
+        places = {name: stored[name] for name in names}
         runs = _runs([group.num_rows for group in groups], target)
         # Thousands of small files would otherwise hold thousands of footers.
         shared = footer if len(runs) > 1 else None
-        return schema, [
-            _RowGroups(self.file, shared, run, rows, tuple(schema), coded, batch_rows) for run, rows in runs
-        ]
+        return schema, [_RowGroups(self.file, shared, run, rows, places, coded, batch_rows) for run, rows in runs]
 
     def _declares_order(self, field: Any) -> bool:
         """Whether its dictionary is a list of categories, and not merely the order in which values came."""
-        if (
-            not pa.types.is_dictionary(field.type)
-            or plain(_polars_schema(((field.name, field.type),))[field.name]) != pl.String
-        ):
+        if plain(_polars_type(field.type)) != pl.String:
             return False
         described = (self._schema.pandas_metadata or {}).get("columns", ())
         return field.type.ordered or any(column["field_name"] == field.name for column in described)
@@ -110,7 +110,9 @@ class ParquetReader:
     def _declared_orders(self, names: list[str]) -> dict[str, pl.DataType]:
         declared = pl.Schema(pa.schema([self._schema.field(name) for name in names]))
         with _opened(self.file) as opened:
-            first = next(opened.iter_batches(1, columns=names))
+            first = next(
+                opened.iter_batches(1, range(self._footer.num_row_groups), [self._stored[name][0] for name in names])
+            )
         listed = {name: pl.Enum(first.column(name).dictionary.to_pylist()) for name in names}
         return {name: declared[name] if declared[name] == pl.Enum else listed[name] for name in names}
 
@@ -120,7 +122,17 @@ def _opened(file: File, columns: int = 1, **options: Any) -> Iterator[Any]:
     # Each refill of a column's buffer is a request to an object store.
     size = max(_READ_BUFFER, file.is_remote * _REMOTE_BUFFERS // max(columns, 4))
     with file.reading(), file.open() as content:
-        yield pq.ParquetFile(content, pre_buffer=False, buffer_size=size, page_checksum_verification=True, **options)
+        # ParquetFile would index every column's name each time, which in a wide file takes longer than reading it.
+        reader = pq.ParquetReader()
+        reader.open(
+            content,
+            pre_buffer=False,
+            buffer_size=size,
+            page_checksum_verification=True,
+            arrow_extensions_enabled=True,
+            **options,
+        )
+        yield reader
 
 
 @lru_cache(maxsize=4)
@@ -133,9 +145,14 @@ def _is_number(dtype: Any) -> bool:
     return pa.types.is_integer(dtype) or pa.types.is_floating(dtype) or pa.types.is_decimal(dtype)
 
 
-@lru_cache(maxsize=32)
-def _polars_schema(fields: tuple[tuple[str, Any], ...]) -> Schema:
-    return pl.Schema(pa.schema(fields))
+@lru_cache(maxsize=256)
+def _polars_type(dtype: Any) -> pl.DataType:
+    return pl.Schema(pa.schema([("", dtype)]))[""]
+
+
+def _leaf_count(dtype: Any) -> int:
+    dtype = getattr(dtype, "storage_type", dtype)
+    return sum(_leaf_count(dtype.field(at).type) for at in range(dtype.num_fields)) or 1
 
 
 def _all_null(chunk: Any) -> bool:
@@ -160,7 +177,7 @@ class _RowGroups:
     footer: Any
     groups: range
     rows: int
-    columns: tuple[str, ...]
+    columns: dict[str, range]
     coded: list[str]
     batch_rows: int | None = None
     skipped: int = 0
@@ -175,8 +192,7 @@ class _RowGroups:
         return self.file.label
 
     def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
-        stored = set(self.columns)
-        names = [name for name in columns if name in stored] or self.columns[:1]
+        names = [name for name in columns if name in self.columns] or [next(iter(self.columns))]
         footer = _footer_of(self.file) if isinstance(self.footer, str) else self.footer
         size = min(long_frame_rows(len(columns)), max(self.batch_rows or math.inf, _LEAST_BATCH_ROWS))
         with _opened(self.file, len(names), metadata=footer, read_dictionary=self.coded) as opened:
@@ -190,11 +206,12 @@ class _RowGroups:
 
     def _batches(self, opened: Any, names: Sequence[str], rows: int, threads: bool) -> Iterator[Any]:
         sizes = [opened.metadata.row_group(group).num_rows for group in self.groups]
-        if len(sizes) == 1 or max(sizes) > rows:
-            return opened.iter_batches(rows, self.groups, names, use_threads=threads)
+        places = [place for name in names for place in self.columns[name]]
+        if max(sizes) > rows:
+            return opened.iter_batches(rows, self.groups, places, use_threads=threads)
         # Batches would stop at the end of every small group, where the dictionaries change.
         runs = (self.groups[run.start : run.stop] for run, _ in _runs(sizes, rows))
-        return (opened.read_row_groups(run, names, use_threads=threads) for run in runs)
+        return (opened.read_row_groups(run, places, use_threads=threads) for run in runs)
 
 
 def frame_from_arrow(batch: Any) -> pl.DataFrame:

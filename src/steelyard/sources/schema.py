@@ -21,10 +21,10 @@ def empty_frame(schema: Schema) -> pl.DataFrame:
 
 def widen(first: pl.DataType, second: pl.DataType) -> pl.DataType | None:
     """A type that holds both, if there is one."""
+    if isinstance(first, pl.Null):
+        return second
     if first == second or second == pl.Null:
         return first
-    if first == pl.Null:
-        return second
     if plain(first) == plain(second):
         return pl.String()
     pair = (first, second)
@@ -43,18 +43,19 @@ def widen(first: pl.DataType, second: pl.DataType) -> pl.DataType | None:
 
 def unify(schemas: Iterable[tuple[str, Schema]], columns: Sequence[str]) -> dict[str, pl.DataType]:
     """The common schema of labelled files. A column that a file lacks is null there."""
-    common: dict[str, pl.DataType] = dict.fromkeys(columns, pl.Null())
+    null = pl.Null()
+    common: dict[str, pl.DataType] = dict.fromkeys(columns, null)
     origin: dict[str, str] = {}
     for label, schema in schemas:
         for name in columns:
-            dtype = schema.get(name, pl.Null())
+            dtype = schema.get(name, null)
             wider = widen(common[name], dtype)
             if wider is None:
                 raise SteelyardError(
                     f"Column {quoted(name)} is {dtype} in {label} but {common[name]} in {origin[name]}. "
                     "Give it one type in all the files."
                 )
-            if wider != common[name]:
+            if wider is not common[name]:
                 common[name], origin[name] = wider, label
     return common
 

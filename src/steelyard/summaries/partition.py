@@ -33,7 +33,9 @@ class Packed:
     starts: list[int]
 
     def arrays(self) -> list[np.ndarray]:
-        content = np.fromfile(check_scratch(self.content), np.uint8) if isinstance(self.content, Path) else self.content
+        content = (
+            np.memmap(check_scratch(self.content), np.uint8, "c") if isinstance(self.content, Path) else self.content
+        )
         places = zip(self.shapes, self.types, self.starts, strict=False)
         return [np.ndarray(shape, dtype, content, start) for shape, dtype, start in places]
 
@@ -57,10 +59,12 @@ class Store:
         return path
 
     def pack(self, arrays: Sequence[np.ndarray]) -> Packed:
+        """A lone array in C's order is kept as it is, and must not be altered."""
         starts = np.cumsum([0, *(-(-array.nbytes // 8) * 8 for array in arrays)]).tolist()
-        content = np.empty(starts[-1], np.uint8)
+        lone = len(arrays) == 1 and arrays[0].flags.c_contiguous
+        content = arrays[0].reshape(-1).view(np.uint8) if lone else np.empty(starts[-1], np.uint8)
         packed = Packed(content, [array.shape for array in arrays], [array.dtype for array in arrays], starts)
-        for place, array in zip(packed.arrays(), arrays, strict=True):
+        for place, array in () if lone else zip(packed.arrays(), arrays, strict=True):
             place[...] = array
         return replace(packed, content=self.keep(content))
 

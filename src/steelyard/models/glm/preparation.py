@@ -45,16 +45,17 @@ def prepare(
     table: Table,
     gatherer: Gatherer | None,
     workspace: Workspace,
-    pilot: bool = True,
+    pilot: bool | None = None,
     grams: bool = True,
 ) -> Plan[Prepared]:
-    """Say so if the model has no use for a `pilot` fit to a sample, or gathers no X'WX."""
+    """`pilot` is whether a sample is wanted, as by default it is unless the family is linear. Without `grams`, no
+    memory is set aside for X'WX."""
     rows, formula, family, roles = sum(table.part_rows), recipe.formula, recipe.family, recipe.roles
     survey = Survey(table, roles.get("frequency_weights"))
     outcome, sampled, _, *variables = yield from together(
         [
             learn_outcome(survey, table, formula, family),
-            _sample(table, tuple(recipe.columns), wanted=pilot and not family.is_linear),
+            _sample(table, tuple(recipe.columns), wanted=not family.is_linear if pilot is None else pilot),
             gatherer.survey(table, roles) if gatherer else together([]),
             *map(survey.variable, formula.variables),
         ]

@@ -88,7 +88,7 @@ class GLMRecipe:
 
     @property
     def watched(self) -> Sequence[Expression]:
-        return [] if isinstance(self.family, ClassLoss) else [self.formula.outcome]
+        return [self.formula.outcome]
 
     def factors(self, schema: Schema) -> Sequence[Expression]:
         plain = (v for v in self.formula.variables if not v.function and not v.expression.learned_calls)

@@ -15,7 +15,8 @@ from steelyard.contracts.source import POSITION, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.summaries.partition import Packed, Store
 
-_VALUES_AT_ONCE, _MOST_COLUMNS, _LEAST_COLUMNS = 5_000_000, 10_000, 8
+_VALUES_AT_ONCE, _MOST_COLUMNS, _LEAST_COLUMNS = 17_000_000, 50_000, 8
+_VALUES_A_CHUNK = 2_000_000
 _NAMED_CAUSES = 5
 
 
@@ -26,7 +27,7 @@ class _Lines:
 
     def update(self, frame: pl.DataFrame) -> None:
         self.positions.append(frame.get_column(POSITION).to_numpy())
-        self.lines.append(frame.to_numpy(order="fortran").T.astype(float, copy=False))
+        self.lines.append(frame.to_numpy(order="fortran", writable=True).T.astype(float, copy=False)[:-1])
 
     def merge(self, other: Self) -> None:
         self.positions += other.positions
@@ -54,7 +55,8 @@ class Bulk:
             view = View(table, (*own, POSITION), partial(_only, own))
             found = yield from summarise(view, _Lines, f"Reading columns from {start + 1:,} of {len(names):,}")
             positions = np.concatenate([np.empty(0, np.int64), *found.positions])
-            lines = np.concatenate([np.empty((len(own), 0)), *(part[:-1] for part in found.lines)], axis=1)
+            lines = found.lines.pop() if len(found.lines) == 1 else np.hstack([np.empty((len(own), 0)), *found.lines])
+            del found
             bad = np.zeros(len(positions), bool) if bad is None else bad
             if not np.isfinite(lines.sum()):
                 gaps = ~np.isfinite(lines)
@@ -63,8 +65,9 @@ class Bulk:
                     dropped[cause if cause in dropped or len(dropped) < _NAMED_CAUSES else "lack another column"] += 1
                 bad |= gaps.any(0)
                 lines[gaps] = 0.0
-            shifts.append(lines @ ~bad / max((~bad).sum(), 1))
-            chunks.append(store.pack([np.subtract(lines, shifts[-1][:, None], order="C")]))
+            shifts.append(lines @ (1.0 - bad) / max((~bad).sum(), 1))
+            lines -= shifts[-1][:, None]
+            chunks += [store.pack([part]) for part in np.array_split(lines, -(-lines.size // _VALUES_A_CHUNK) or 1)]
         return cls(names, store, chunks, np.concatenate(shifts), positions, positions[bad], dropped)
 
     def without_gaps(self, table: Table) -> Table:

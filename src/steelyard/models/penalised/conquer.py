@@ -36,7 +36,7 @@ from steelyard.summaries.partition import MOST_SHARDS, FramePartition, Store
 MOST_COLUMNS = 3000
 _SUBSETS, _VALUES_A_SUBSET = 10, 6_000_000
 _MOST_THRESHOLDS = 40
-_STEPS, _LEAST_SHARE = 20, 3e-3
+_STEPS, _LEAST_SHARE = 16, 3e-3
 
 
 @dataclass(frozen=True)
@@ -94,6 +94,8 @@ class SplitAndConquer:
 
 
 class _Coarse(Lasso):
+    looseness = 1e7
+
     def ladder(self, fitter: object, downhill: Floats) -> Floats:
         """A subset's BIC stops well before the end of the usual path."""
         return super().ladder(fitter, downhill)[0] * np.geomspace(1, _LEAST_SHARE, self.steps)  # type: ignore[arg-type]

@@ -19,7 +19,7 @@ from steelyard.solvers.penalty import ElasticNet
 from steelyard.summaries.partition import Packed
 
 # For the gain in sight, as a share of the null model's mean deviance.
-_TOLERANCE, _FOLD_TOLERANCE = 1e-10, 1e-7
+_TOLERANCE, _FOLD_TOLERANCE = 1e-9, 1e-7
 _VALUES_HELD = 25_000_000
 _TASKS = 16
 

@@ -77,6 +77,7 @@ class Fitter(ABC):
 
     scale = 1.0
     """The null model's mean deviance, once it is known."""
+    looseness = 1.0
     shortfall: str | None = None
     """Why a path ended early, if it was not for lack of convergence."""
 

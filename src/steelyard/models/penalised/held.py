@@ -24,7 +24,8 @@ from steelyard.solvers.penalty import ElasticNet
 # For the gain of one move, as a share of the null model's mean deviance. glmnet's is 1e-7.
 _TOLERANCE, _FOLD_TOLERANCE, _CHEAP_TOLERANCE, _CHEAP_ENTRIES = 2e-8, 1e-7, 1e-17, 200_000
 _ROUND_PENALTIES, _ROUND_VALUES = 12, 8_000_000
-_LEAST_CANDIDATES = 150
+# A few candidates too many cost less than a look at every column.
+_LEAST_CANDIDATES, _CANDIDATE_VALUES = 150, 1_000_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -168,7 +169,7 @@ class Held(Kept):
         width, x = self.layout.width, self._x
         chosen, order = np.empty(0, np.int64), np.arange(width)
         if bulk := self.bulk:
-            chosen = np.unique(np.concatenate([self._candidates(walk) for walk in walks]))
+            chosen = np.unique(np.concatenate([self._candidates(walk, len(walks)) for walk in walks]))
             if len(chosen) * len(self._rows.y) > entries_allowed(self.workspace):
                 if len(walks) == 1:
                     self._too_many(walks[0], penalties)
@@ -203,10 +204,11 @@ class Held(Kept):
             walk.nearness = nearness
             walk.ended = valid and (len(stride) < len(own) or stride[-1][0].deviance[0] < goal[1])
 
-    def _candidates(self, walk: _Walk) -> Indices:
+    def _candidates(self, walk: _Walk, walks: int) -> Indices:
         used = np.logical_or.reduce(walk.points[:, self.layout.width :])
         used[list(walk.required)] = True
-        count = min(int(used.sum()) + max(_LEAST_CANDIDATES, int(used.sum()) // 2), len(used))
+        spare = max(_LEAST_CANDIDATES, int(used.sum()) // 2, _CANDIDATE_VALUES // len(self._rows.y) // min(walks, 2))
+        count = min(int(used.sum()) + spare, len(used))
         return np.argpartition(-np.where(used, np.inf, walk.nearness), count - 1)[:count]
 
     def _too_many(self, walk: _Walk, penalties: Floats) -> None:

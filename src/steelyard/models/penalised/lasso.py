@@ -20,7 +20,7 @@ from steelyard.models.penalised.selection import CAPABILITIES, PathRecipe
 
 # glmnet's: how far down a default path goes, with more rows than columns and with fewer.
 _LEAST_SHARE, _LEAST_SHARE_IF_WIDE = 1e-4, 1e-2
-_LEAST_MIX = 1e-3
+_LEAST_MIX, _LEAST_TIMES_ROWS = 1e-3, 0.1
 # A ridge's path keeps every coefficient of every step.
 _MOST_KEPT, _LEAST_STEPS = 10_000_000, 10
 
@@ -96,11 +96,14 @@ class Lasso(Choosing):
             outcome = fitter.dealt.encoder.outcome.name
             raise SteelyardError(f"Nothing is left to fit: {quoted(outcome)} or every term is constant.")
         wide, steps = fitter.cells.census.rows < np.isfinite(fitter.shrinkage.factors).sum(), self.steps
-        least = _LEAST_SHARE_IF_WIDE if wide or fitter.layout.sparse else _LEAST_SHARE
-        if fitter.layout.sparse and self.mix < _LEAST_MIX:
-            least, steps = _LEAST_SHARE * _LEAST_MIX, min(steps, max(_MOST_KEPT // len(l1), _LEAST_STEPS))
+        least = _LEAST_SHARE_IF_WIDE if wide else _LEAST_SHARE
+        if fitter.layout.sparse:
+            # Words are not standardised. One that occurs once enters at about the inverse of the rows.
+            unit = np.sqrt(fitter.scale) if fitter.family.is_linear else 1.0
+            least = min(_LEAST_TIMES_ROWS * unit / fitter.cells.census.rows / steepest, _LEAST_SHARE_IF_WIDE)
+            steps = steps if self.mix else min(steps, max(_MOST_KEPT // len(l1), _LEAST_STEPS))
         # A hair above, so that rounding lets no coefficient into the first fit.
-        return steepest * (1 + 1e-9) * np.geomspace(1, least / 10 if fitter.layout.sparse else least, steps)
+        return steepest * (1 + 1e-9) * np.geomspace(1, least, steps)
 
     def _glm(self) -> GLM:
         options = {name: getattr(self, name) for name in ("family", "link", "offset", "exposure", "power", "theta")}

@@ -1,20 +1,26 @@
 """Sums in bins of one number, and local polynomials computed from them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
-from steelyard.contracts.arrays import Floats
+from steelyard.contracts.arrays import Codes, Floats
 from steelyard.design.rows import Rows
-from steelyard.design.weights import product, weighted
+from steelyard.design.weights import weighted
+from steelyard.kernels.keys import zero_codes
+from steelyard.kernels.loops import add_by_code
 from steelyard.kernels.matrix import Layout
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.families import Gaussian
+from steelyard.summaries.quantiles import Cuts
 
+Binned = tuple[Rows, Floats, Codes]
+"""With each row's x and bin."""
 LEAST_BINS = 5
 _LEAST_ROWS, _ENOUGH_ROWS = 3, 20
-_SPANS = np.geomspace(0.015, 1, 24)
+_SPANS = np.geomspace(1, 0.015, 14)
 
 
 def only_number(rows: Rows) -> Floats:
@@ -24,7 +30,6 @@ def only_number(rows: Rows) -> Floats:
 @dataclass(frozen=True, eq=False)
 class Bins:
     edges: Floats
-    """A value on an edge belongs to the bin below."""
     rows: Floats
     weights: Floats
     centres: Floats
@@ -42,30 +47,38 @@ class Bins:
         """At which the curve is found."""
         return np.array([self.bounds[0], *self.centres[1:-1], self.bounds[1]])
 
-    def smoother(self, points: Floats, span: float, degree: int) -> Floats:
-        """One line a point: the weight of each bin's mean in the fit there."""
-        gaps = self.centres - points[:, None]
-        order = np.argsort(np.abs(gaps), axis=1, kind="stable")
-        ranked, through = np.take_along_axis(np.abs(gaps), order, 1), np.cumsum(self.rows[order], axis=1)
+    def smoothers(self, points: Floats, spans: Floats, degree: int) -> Iterator[Floats]:
+        """For each span, one line a point: the weight of each bin's mean in the fit there."""
+        offsets = self.centres - points[:, None]
+        order = np.argsort(np.abs(offsets), axis=1, kind="stable")
         # A bin's rows count as reached half way through it.
-        wanted, halfway = span * self.rows.sum(), through - self.rows[order] / 2
-        reach = [np.interp(wanted, *own) for own in zip(halfway, ranked, strict=True)]
-        reach = np.maximum(reach, ranked[:, LEAST_BINS - 1] * 1.001)[:, None]
-        gaps = gaps / reach
-        kernel = np.maximum(1 - np.abs(gaps * gaps * gaps), 0)
-        powers = np.stack([np.ones(gaps.shape), gaps, gaps * gaps + self.spreads / reach**2][: degree + 1], 1)
-        pulled = powers * (kernel * kernel * kernel * self.weights)[:, None]
-        return (np.linalg.pinv(pulled @ powers.transpose(0, 2, 1), 1e-14)[:, :1] @ pulled)[:, 0]
+        ranked, halfway = (
+            np.take_along_axis(np.abs(offsets), order, 1),
+            np.cumsum(self.rows[order], 1) - self.rows[order] / 2,
+        )
+        reaches = np.array([np.interp(spans * self.rows.sum(), *own) for own in zip(halfway, ranked, strict=True)])
+        for reach in np.maximum(reaches.T, ranked[:, LEAST_BINS - 1] * 1.001)[:, :, None]:
+            gaps = offsets / reach
+            kernel = np.maximum(1 - np.abs(gaps * gaps * gaps), 0)
+            kernel *= kernel * kernel * self.weights
+            powers = [np.ones(gaps.shape), gaps, *([gaps * gaps + self.spreads / reach**2] if degree > 1 else [])]
+            pulled = [kernel * power for power in powers]
+            squares = np.array([[np.vecdot(own, power) for power in powers] for own in pulled]).T
+            firsts = np.linalg.solve(squares + 1e-14 * squares[:, :1, :1] * np.eye(degree + 1), np.eye(degree + 1)[0])
+            yield np.einsum("pk,kpb->pb", firsts, pulled)
 
     def best_span(self) -> float:
         """By Mallows's Cp, for local lines. Local quadratics then have too little bias to spoil their band."""
-        scores = []
-        for span in _SPANS:
-            smoother = self.smoother(self.centres, span, 1)
-            scores.append(
-                self.weights @ (self.means - smoother @ self.means) ** 2 + 2 * smoother.diagonal() @ self.doubts
-            )
-        return float(_SPANS[::-1][np.argmin(np.round(np.divide(scores, max(scores) or 1.0), 12)[::-1])])
+        scores = [
+            self.weights @ (self.means - smoother @ self.means) ** 2 + 2 * smoother.diagonal() @ self.doubts
+            for smoother in self.smoothers(self.centres, _SPANS, 1)
+        ]
+        return float(_SPANS[np.argmin(np.round(np.divide(scores, max(scores) or 1.0), 12))])
+
+
+def bin_of(edges: Floats, x: Floats) -> Codes:
+    """A value on an edge belongs to the bin below."""
+    return Cuts(1, zero_codes(len(edges)), edges).locate(zero_codes(len(x)), x) // np.uint32(2)
 
 
 class BinSums:
@@ -76,15 +89,16 @@ class BinSums:
         self.census = Census(Layout(2), Gaussian("identity"))
         self.sums, self.bounds = np.zeros((8, len(edges) + 1)), (np.inf, -np.inf)
 
-    def update(self, rows: Rows) -> None:
+    def update(self, block: Binned) -> None:
+        rows, x, places = block
         self.census.update(rows)
-        x, y, weights = only_number(rows), rows.y - self._level, rows.weight
-        places = np.searchsorted(self._edges, x)
+        y, weights = rows.y - self._level, rows.weight
         self.bounds = (x.min(initial=self.bounds[0]), x.max(initial=self.bounds[1]))
-        x -= self._origins[places]
-        counts, squares = weighted(np.ones(len(x)), rows.weights.frequency), product(weights, rows.weights.sampling)
+        x = x - self._origins[places]
+        counts, squares = weighted(np.ones(len(x)), rows.weights.frequency), weighted(weights, rows.weights.sampling)
         lines = (counts, weights, squares, weights * x, weights * y, weights * x * x, weights * x * y, weights * y * y)
-        self.sums += [np.bincount(places, line, len(self._origins)) for line in lines]
+        for line, sums in zip(lines, self.sums, strict=True):
+            add_by_code(places, line, sums)
 
     def merge(self, other: Self) -> None:
         self.census.merge(other.census)

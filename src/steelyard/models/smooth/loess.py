@@ -18,7 +18,7 @@ from steelyard.contracts.workspace import Workspace
 from steelyard.design import records
 from steelyard.design.columns import Coefficients
 from steelyard.design.inputs import Inputs
-from steelyard.design.rows import WEIGHT_ROLES, Encoder, Roles, Rows
+from steelyard.design.rows import WEIGHT_ROLES, Encoder, Roles
 from steelyard.design.weights import weighted
 from steelyard.kernels.matrix import Dense, Layout, Matrix
 from steelyard.models.contract import (
@@ -37,17 +37,19 @@ from steelyard.models.glm.families import Gaussian
 from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.models.glm.preparation import prepare
 from steelyard.models.glm.recipe import GLMRecipe
-from steelyard.models.smooth.bins import LEAST_BINS, Bins, BinSums, only_number
+from steelyard.models.smooth.bins import LEAST_BINS, Binned, Bins, BinSums, bin_of, only_number
 from steelyard.solvers.factorisation import Factorisation
 from steelyard.summaries.gram import Gram
 from steelyard.summaries.quantiles import quantiles
 
-_BINS = 400
+# Shares of the rows below each edge. They crowd into the tails, where rows lie far apart.
+_TAIL = np.geomspace(1e-6, 0.02, 25, endpoint=False)
+_SHARES = [*_TAIL, *np.linspace(0.02, 0.98, 193), *(1 - _TAIL[::-1])]
 
 
 @dataclass(frozen=True)
 class Loess:
-    """Local quadratic regression on one number, with tricube weights, computed from sums in up to 400 bins.
+    """Local quadratic regression on one number, with tricube weights, computed from sums in about 240 bins.
 
     Args:
         formula: Such as ``"y ~ x"``.
@@ -55,8 +57,8 @@ class Loess:
 
     >>> import steelyard as sy
     >>> fit = sy.fit(sy.Loess("y ~ x1", span=0.5), sy.simulate("linear", rows=20_000, columns=1))
-    >>> fit.effects().height
-    400
+    >>> fit.effects().columns
+    ['term', 'input', 'x', 'estimate', 'std_error', 'lower', 'upper']
     """
 
     formula: str
@@ -157,18 +159,22 @@ class _Recipe(GLMRecipe):
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Solution]:
         if self.factors(table.schema):
             raise _one_number()
-        prepared = yield from prepare(self, table, gatherer, workspace)
+        prepared = yield from prepare(self, table, gatherer, workspace, pilot=True)
         encoder, glimpse = prepared.encoder, prepared.glimpse
 
         def counted(frame: pl.DataFrame) -> tuple[Floats, Floats]:
             rows = encoder.prepare(frame)
             return only_number(rows), weighted(np.ones(len(rows)), rows.weights.frequency)
 
-        shares = (np.arange(1, _BINS) / _BINS).tolist()
-        found = (yield from quantiles(View(table, encoder.view.columns, counted), shares)) if glimpse else [0.0]
-        edges = np.unique(np.array(found))
+        def binned(frame: pl.DataFrame) -> Binned:
+            x = only_number(rows := encoder.prepare(frame))
+            return rows, x, bin_of(edges, x)
+
+        some = View((prepared.sample or encoder).table, encoder.view.columns, counted, at_hand=bool(prepared.sample))
+        edges = np.unique(np.array((yield from quantiles(some, _SHARES)) if glimpse else [0.0]))
+        view = View(table, encoder.view.columns, binned, 12 + (encoder.view.row_bytes or 0))
         new = partial(BinSums, edges, float(np.median(glimpse.y)) if glimpse else 0.0)
-        sums = yield from summarise(encoder.view, new, "Adding up bins")
+        sums = yield from summarise(view, new, "Adding up bins")
         sums.census.check(encoder.outcome.name, sum(table.part_rows))
         bins = sums.bins()
         if len(bins.centres) < LEAST_BINS:
@@ -176,25 +182,31 @@ class _Recipe(GLMRecipe):
                 f"{quoted(self.formula.variables[0].name)} has too few rows or distinct values for a curve. "
                 "Fit a line, or treat it as a factor."
             )
-        return (yield from self._solution(encoder, sums, bins, gatherer))
+        return (yield from self._solution(encoder, view, edges, sums, bins, gatherer))
 
-    def _solution(self, encoder: Encoder, sums: BinSums, bins: Bins, gatherer: Gatherer) -> Plan[Solution]:
+    def _solution(
+        self, encoder: Encoder, view: View[Binned], edges: Floats, sums: BinSums, bins: Bins, gatherer: Gatherer
+    ) -> Plan[Solution]:
         span, census, count = self.span or bins.best_span(), sums.census, len(bins.centres)
-        smoother, layout, shift = bins.smoother(bins.points, span, 2), Layout(1, (count,)), encoder.design.shifts[1]
-        values, edf = smoother @ bins.means, float(np.trace(bins.smoother(bins.centres, span, 2)))
+        smoother, own = (next(bins.smoothers(at, np.array([span]), 2)) for at in (bins.points, bins.centres))
+        layout, shift = Layout(1, (count,)), encoder.design.shifts[1]
+        values, edf = smoother @ bins.means, float(np.trace(own))
         basis, gram = sparse.csr_array(np.pad(smoother, ((1, 0), (1, 0)))), Gram(layout)
         gram.diagonal[:], gram.lower[1:, 0] = np.append(census.weight, bins.weights), bins.weights
         curvature = Curvature(Factorisation(gram, np.arange(count + 1) > 0), basis)
 
-        def scores(rows: Rows) -> Scores:
-            x, ones, each = only_number(rows), np.ones(len(rows)), rows.weights.each
-            codes = (1 + np.searchsorted(bins.edges, x)).astype(np.uint32)[None]
-            binned = Matrix(layout, Dense([ones]), codes, np.empty((0, len(rows))))
-            gaps = rows.y - np.interp(x, bins.points, values)
+        joined, slopes = np.searchsorted(bins.edges, np.append(edges, np.inf)), np.diff(values) / np.diff(bins.points)
+
+        def scores(block: Binned) -> Scores:
+            rows, x, places = block
+            own, ones, each = joined[places], np.ones(len(rows)), rows.weights.each
+            binned = Matrix(layout, Dense([ones]), (own + 1).astype(np.uint32)[None], np.empty((0, len(rows))))
+            into = x - bins.points[own]
+            gaps = rows.y - values[own] - into * slopes.take(own - (into < 0), mode="clip")
             return Scores(binned, weighted(gaps, each), weighted(ones, each), rows.weights, rows.units)
 
         def revisit(summary: Callable[[], Summary[Scores]], label: str) -> Plan[Any]:
-            return summarise_as(encoder.view, scores, summary, label)
+            return summarise_as(view, scores, summary, label)
 
         name, points = self.formula.variables[0].name, bins.points + shift
         digits = next(d for d in range(4, 18) if d == 17 or len({f"{x:.{d}g}" for x in points}) == count)

@@ -1,17 +1,17 @@
 """`sy.Online`: its options, how it starts, and what it makes of its learner's state."""
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from numbers import Real
 from typing import Any, ClassVar
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import sparse
 
 from steelyard.contracts.arrays import Floats, Indices
 from steelyard.contracts.errors import SteelyardError, quoted, require_whole
-from steelyard.contracts.plan import Plan, summarise_in_turn
+from steelyard.contracts.plan import Plan, View, summarise_in_turn
 from steelyard.contracts.source import Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.basis import user_basis
@@ -19,6 +19,7 @@ from steelyard.design.columns import Coefficients
 from steelyard.design.population import survey_population
 from steelyard.design.rows import Encoder, Roles, Rows
 from steelyard.design.structure import Structure
+from steelyard.kernels.sgd import MOST_RATES
 from steelyard.models.contract import Capabilities, Fitted, Gatherer
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.model import GLM
@@ -27,12 +28,12 @@ from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.models.glm.preparation import prepare
 from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.glm.search import DEPENDENT
-from steelyard.models.updating.learner import Learner, Pace
+from steelyard.models.updating.learner import Learner, Lesson, Pace
 from steelyard.models.updating.resumable import Origin, Resumable
 from steelyard.solvers.factorisation import independent_in_order
 
 _FAMILIES = ("gaussian", "binomial", "poisson")
-_REPLICAS, _MOST_REPLICAS, _MOST_RATES = 15, 200, 16
+_REPLICAS, _MOST_REPLICAS = 15, 200
 _LEAST_HALF_LIFE = 20
 _LEAST_CLUSTERS, _LEAST_ROWS_A_COLUMN = 30, 50
 # Correlations between neighbouring rows: too much for intervals, and too much for a fit.
@@ -78,8 +79,8 @@ class Online:
         if self._glm()._family().name not in _FAMILIES:
             raise SteelyardError(f"Online takes the families {', '.join(_FAMILIES)}.")
         rates: Any = self.rates if isinstance(self.rates, list | tuple | np.ndarray) else [self.rates]
-        if not 0 < len(rates) <= _MOST_RATES or not all(isinstance(r, Real) and 1e-6 <= float(r) <= 1e6 for r in rates):
-            raise SteelyardError(f"rates must be up to {_MOST_RATES} numbers from 1e-6 to 1e6.")
+        if not 0 < len(rates) <= MOST_RATES or not all(isinstance(r, Real) and 1e-6 <= float(r) <= 1e6 for r in rates):
+            raise SteelyardError(f"rates must be up to {MOST_RATES} numbers from 1e-6 to 1e6.")
         object.__setattr__(self, "rates", tuple(sorted(set(map(float, rates)))))
         if self.half_life is not None and not (isinstance(self.half_life, Real) and self.half_life >= _LEAST_HALF_LIFE):
             raise SteelyardError(
@@ -112,6 +113,7 @@ class _Recipe(GLMRecipe):
         prepared = yield from prepare(self, table, None, workspace, False, False)
         encoder, glimpse, family = prepared.encoder, prepared.glimpse, self.family
         intercept, information, doubt = 0.0, 1.0, 0.5
+        whitening = np.eye(encoder.design.columns.layout.dense)
         if glimpse:
             intercept, weights = null_intercept(glimpse, family), glimpse.weight
             terms = family.terms(
@@ -119,32 +121,34 @@ class _Recipe(GLMRecipe):
             )
             information = float(np.mean(weights * terms.information))
             doubt = float(np.sqrt(np.average(terms.deviance, weights=weights))) if family.is_linear else doubt
-            encoder = replace(encoder, design=replace(encoder.design, triangle=_whitening(glimpse, encoder)))
+            whitening = _whitening(glimpse, encoder)
         half_life = np.inf if self.model.half_life is None else float(self.model.half_life)
-        pace = Pace(family, np.array(self.model.rates), self.replicas, half_life, seed, information, doubt)
+        pace = Pace(family, np.array(self.model.rates), self.replicas, half_life, seed, information, doubt, whitening)
         new = partial(Learner, pace, encoder.design.columns.layout, intercept)
-        return (yield from _learn(self, encoder, new, 0))
+        return (yield from _learn(self, encoder, pace, new, 0))
 
 
 def _whitening(glimpse: Rows, encoder: Encoder) -> Floats:
-    """Steps are taken in columns that were uncorrelated in the first rows."""
     lines = glimpse.x.dense.array() - encoder.design.shifts[: glimpse.x.layout.dense, None]
     square = lines @ lines.T / len(glimpse)
     if not np.isfinite(square).all():
         raise SteelyardError("Some values are too large to square. Rescale any column beyond 1e150.")
     scales = np.sqrt(np.where(square.diagonal() > 0, square.diagonal(), 1.0))
     extra = np.where(square.diagonal() > 0, _LEAST_SPREAD, 1.0) * (np.arange(len(square)) > 0)
-    return linalg.cholesky(square / scales / scales[:, None] + np.diag(extra)) * scales
+    return np.linalg.inv(np.linalg.cholesky(square / scales / scales[:, None] + np.diag(extra)).T) / scales[:, None]
 
 
-def _learn(recipe: GLMRecipe, encoder: Encoder, new: Any, clusters: float) -> Plan[Fitted]:
+def _learn(
+    recipe: GLMRecipe, encoder: Encoder, pace: Pace, new: Callable[[], Learner], clusters: float
+) -> Plan[Fitted]:
     if "cluster" in recipe.roles:
         listed = (
             yield from survey_population(encoder.table, Structure((), {"cluster": recipe.roles["cluster"]}))
         ).clusters
         clusters = max(clusters, 1e18 if listed is None else len(listed))
-    learner: Learner = yield from summarise_in_turn(replace(encoder.view, row_bytes=None), new, "Learning")
-    census, pace = learner.census, learner.pace
+    view = View(encoder.table, encoder.view.columns, lambda frame: Lesson(pace, encoder.prepare(frame)))
+    learner: Learner = yield from summarise_in_turn(view, new, "Learning")
+    census = learner.census
     census.check(encoder.outcome.name, sum(encoder.table.part_rows))
     correlations, chance = learner.correlations(), 4 / np.sqrt(learner.rows)
     if correlations[0] > _SORTED and np.isinf(pace.half_life):
@@ -154,11 +158,12 @@ def _learn(recipe: GLMRecipe, encoder: Encoder, new: Any, clusters: float) -> Pl
         )
     progress = Progress(Origin.of(recipe, encoder), learner, clusters)
     losses, best = progress.late_losses(), progress.best
-    averages = learner.averages()[:, best]
+    averages = learner.averages(best)
     if not np.isfinite(averages).all():
         raise SteelyardError("The fit overflowed. Rescale any column beyond 1e150.")
     coefficients = encoder.design.columns.coefficients(census.occupied)
     basis, withheld = _basis(encoder, learner, coefficients)
+    forgetting = {"half_life": pace.half_life} if np.isfinite(pace.half_life) else {}
     notes, doubt = recipe.notes(encoder, coefficients), None
     if "cluster" in recipe.roles:
         doubt = f"replicas need at least {_LEAST_CLUSTERS} clusters" if clusters < _LEAST_CLUSTERS else None
@@ -174,7 +179,7 @@ def _learn(recipe: GLMRecipe, encoder: Encoder, new: Any, clusters: float) -> Pl
         estimates=averages[:, 0].copy(),
         basis=basis,
         withheld=withheld,
-        statistics={"rate": pace.rates[best], "progressive_error": losses[best], "half_life": pace.half_life},
+        statistics={"rate": pace.rates[best], "progressive_error": losses[best]} | forgetting,
         rows_used=census.stored_rows,
         dropped=dict(census.dropped),
         notes=notes,
@@ -233,7 +238,7 @@ class Progress(Resumable):
     ) -> Plan[tuple[Fitted, Indices]]:
         encoder, places = yield from self.origin.encoder(recipe, predictor, table)
         new = partial(self.learner.moved, encoder.design.columns.layout, places)
-        return (yield from _learn(recipe, encoder, new, self.clusters)), places
+        return (yield from _learn(recipe, encoder, self.learner.pace, new, self.clusters)), places
 
     def to_record(self) -> dict[str, Any]:
         return {"origin": self.origin.to_record(), "learner": self.learner.to_record(), "clusters": self.clusters}
