@@ -1,0 +1,276 @@
+"""Times every other model against its peers, each in a process of its own, and scores all on the same new rows."""
+
+import json
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pyarrow.parquet as pq
+
+import steelyard as sy
+from benchmarks import rivals, tables
+from benchmarks.publishing import cell, data_folder, in_own_process, peak_bytes, publish, table, verdict
+from benchmarks.rivals import sklearn
+
+SMALL, LARGE, NEW = 10_000, 1_000_000, 100_000
+
+
+def squared(y, found):
+    return np.nanmean((y - found) ** 2)
+
+
+def absolute(y, found):
+    return np.mean(np.abs(y - found))
+
+
+def check(y, found):
+    return np.mean((y - found) * (0.9 - (y < found)))
+
+
+def wrong(y, found):
+    return np.mean(y != found)
+
+
+def log_loss(y, found):
+    chances = found if found.ndim == 2 else np.array([1 - found, found]).T
+    return -np.mean(np.log(chances[np.arange(len(y)), y]))
+
+
+@dataclass(frozen=True)
+class Job:
+    title: str
+    data: Callable
+    model: object
+    loss: Callable
+    peers: dict
+    options: dict = field(default_factory=dict)
+    target: float = 2
+    grows: bool = True
+    """Whether it is also run on ten times the rows."""
+
+    def path(self, folder, rows):
+        return Path(folder) / f"{self.data.__name__}-{rows}.parquet"
+
+    def write(self, folder):
+        for seed, rows in enumerate((SMALL, LARGE, NEW)):
+            if not (path := self.path(folder, rows)).exists():
+                frame = self.data(
+                    np.random.default_rng(seed), LARGE if rows == NEW and self.data is tables.wide else rows
+                )
+                pq.write_table(frame.to_arrow(), path, row_group_size=125_000, use_dictionary=False)
+
+
+class _Path(sy.Lasso):
+    """Down to the end of the peers' path, where all are scored."""
+
+    rules = ("deviance",)
+
+    def ladder(self, fitter, downhill):
+        return super().ladder(fitter, downhill)[0] * rivals.path_shares(fitter.layout.sparse)
+
+
+PLAIN = {"inference": "none"}
+SOFTMAX = partial(sklearn, "linear_model.LogisticRegression", "predict_proba", C=np.inf)
+PATHS = {"adelie": rivals.adelie_path, "skglm": rivals.skglm_path, "glum": rivals.glum_path}
+JOBS = {
+    "huber": Job(
+        "Huber",
+        tables.heavy_tailed,
+        sy.Huber("y ~ ."),
+        absolute,
+        {"scikit-learn": sklearn("linear_model.HuberRegressor"), "statsmodels": rivals.rlm},
+    ),
+    "quantile": Job(
+        "Quantile, 0.9",
+        tables.heavy_tailed,
+        sy.Quantile("y ~ .", quantile=0.9),
+        check,
+        {"quantes, smoothed": rivals.conquer, "pyfixest": rivals.pyfixest_quantile, "statsmodels": rivals.quantreg},
+    ),
+    "additive": Job(
+        "Additive, 4 smooths",
+        tables.curved,
+        "y ~ s(x1) + s(x2) + s(x3) + s(x4)",
+        squared,
+        {"scikit-learn": rivals.spline_ridge, "pyGAM": rivals.pygam},
+    ),
+    "loess": Job("Local regression", tables.curved, sy.Loess("y ~ x1"), squared, {"statsmodels": rivals.lowess}),
+    "fourier": Job(
+        "200 Fourier features",
+        tables.curved,
+        "y ~ rff(x1, x2, x3, x4)",
+        squared,
+        {"scikit-learn": rivals.fourier_ridge},
+        PLAIN,
+    ),
+    "multinomial": Job(
+        "Multinomial, 5 classes, no errors",
+        tables.classes,
+        sy.GLM("y ~ .", family="multinomial"),
+        log_loss,
+        {"scikit-learn": SOFTMAX()},
+        PLAIN,
+    ),
+    "multinomial-errors": Job(
+        "The same with robust errors",
+        tables.classes,
+        sy.GLM("y ~ .", family="multinomial"),
+        log_loss,
+        {"statsmodels": rivals.mnlogit},
+    ),
+    "multinomial-lasso": Job(
+        "Multinomial lasso, one penalty",
+        tables.classes,
+        sy.Lasso("y ~ .", family="multinomial", penalty=1e-3, frequencies=False),
+        log_loss,
+        {"adelie": rivals.adelie_multinomial},
+    ),
+    "svm": Job(
+        "SVM, one penalty",
+        tables.binary,
+        sy.SVM("y ~ .", penalty=1e-4),
+        wrong,
+        {"scikit-learn": partial(rivals.svc, dual=False)},
+    ),
+    "bayes": Job(
+        "Naive Bayes, 5 classes",
+        tables.classes,
+        sy.NaiveBayes("y ~ ."),
+        log_loss,
+        {"scikit-learn": sklearn("naive_bayes.GaussianNB", "predict_proba")},
+    ),
+    "lda": Job(
+        "LDA, 5 classes",
+        tables.classes,
+        sy.LDA("y ~ ."),
+        log_loss,
+        {"scikit-learn": sklearn("discriminant_analysis.LinearDiscriminantAnalysis", "predict_proba", solver="lsqr")},
+    ),
+    "text-bayes": Job(
+        "Naive Bayes on text", tables.prose, sy.NaiveBayes("y ~ text(text)"), wrong, {"scikit-learn": rivals.text_bayes}
+    ),
+    "text-svm": Job(
+        "SVM on text, one penalty",
+        tables.prose,
+        sy.SVM("y ~ text(text)", penalty=1e-4),
+        wrong,
+        {"scikit-learn": partial(rivals.svc, prepare=rivals.hashed, dual=False)},
+    ),
+    "stepwise": Job(
+        "Stepwise, 50 columns, 5 folds",
+        tables.few_matter,
+        sy.Stepwise("y ~ .", folds=5, steps=20),
+        squared,
+        {"scikit-learn's OMP": sklearn("linear_model.OrthogonalMatchingPursuitCV", max_iter=20)},
+    ),
+    "conquer": Job(
+        "Split and conquer, logistic, 50 columns",
+        tables.few_matter_binary,
+        sy.SplitAndConquer("y ~ .", family="binomial"),
+        log_loss,
+        {"adelie": rivals.adelie_bic},
+    ),
+    "rare": Job(
+        "5% of negatives, 5M rows",
+        tables.rare,
+        sy.GLM("y ~ .", family="binomial"),
+        log_loss,
+        {"Polars and glum": rivals.subsampled},
+        {"negatives": 0.05},
+    ),
+    "online": Job(
+        "Online: 4 rates, 15 replicas of each",
+        tables.binary,
+        sy.Online("y ~ .", family="binomial"),
+        log_loss,
+        {"river": rivals.river},
+        target=50,
+    ),
+    "online-one": Job(
+        "Online: one model",
+        tables.binary,
+        sy.Online("y ~ .", family="binomial", rates=1, replicas=0),
+        log_loss,
+        {"river": rivals.river},
+        target=50,
+    ),
+    "sparse-path": Job(
+        "Logistic lasso path, 20,000 texts",
+        tables.short_prose,
+        _Path("y ~ text(text)", family="binomial", rule="deviance", frequencies=False),
+        log_loss,
+        PATHS,
+        target=1,
+        grows=False,
+    ),
+    "wide-path": Job(
+        "Lasso path, 500 x 100,000",
+        tables.wide,
+        _Path("y ~ .", rule="deviance", frequencies=False),
+        squared,
+        PATHS,
+        target=1,
+        grows=False,
+    ),
+}
+
+
+def ours(job, paths):
+    fit = sy.fit(job.model, paths, **job.options)
+
+    def predict(new):
+        found = fit.predict(new)
+        return found[:, 1:].to_numpy() if job.loss is log_loss and found.width > 1 else found["prediction"].to_numpy()
+
+    return predict
+
+
+def contest(name, key, folder, copies):
+    """A peer reads the file into memory first, on the clock. A first run, to import and compile, is not timed."""
+    job, seconds = JOBS[key], []
+    warnings.simplefilter("ignore")
+    for path in (job.path(folder, rows) for rows in (SMALL, SMALL, LARGE)):
+        start = time.perf_counter()
+        predict = ours(job, [path] * int(copies)) if name == "steelyard" else job.peers[name](pl.read_parquet(path))
+        seconds.append(time.perf_counter() - start)
+    found, new = (
+        {"small": seconds[1], "seconds": seconds[2], "peak": peak_bytes()},
+        pl.read_parquet(job.path(folder, NEW)),
+    )
+    print(json.dumps(found | {"loss": float(job.loss(new["y"].to_numpy(), predict(new)))}))
+
+
+def main():
+    folder, keys = data_folder(__doc__, JOBS)
+    rows, run = [], partial(in_own_process, "benchmarks.models", seconds=100)
+    for key in keys or JOBS:
+        job = JOBS[key]
+        job.write(folder)
+        own, results = run("steelyard", key, folder, 1), {name: run(name, key, folder, 1) for name in job.peers}
+        best = min(results.values(), key=lambda result: result["seconds"])
+        ratio = best["seconds"] / own["seconds"]
+        rows.append(
+            [
+                job.title,
+                cell(own),
+                "; ".join(f"{name}: {cell(result)}" for name, result in results.items()),
+                f"**{ratio:.1f}x**",
+                f"{job.target}x, {verdict(ratio >= job.target)}",
+                f"{own['loss']:.5g}, {best['loss']:.5g}",
+                f"{min(result.get('small', np.inf) for result in results.values()) / own['small']:.1f}x",
+                cell(run("steelyard", key, folder, 10, seconds=400)) if job.grows and not keys else "",
+            ]
+        )
+        print(*rows[-1], sep="  ", flush=True)
+    if not keys:
+        header = ["job", "steelyard", "peers", "ratio", "target", "loss: ours, theirs", "small", "ten times the rows"]
+        publish("docs/benchmarks.md", "models", table(header, rows))
+
+
+if __name__ == "__main__":
+    main()
