@@ -12,7 +12,7 @@ import numpy as np
 
 import steelyard as sy
 from benchmarks.publishing import publish, table
-from simulations import estimates, fits, stopping
+from simulations import estimates, fits, models, stopping
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,17 @@ def stopping_row(repetitions, number):
     ], coverage.covered < 0.93
 
 
+def model_row(repetitions, number):
+    """A band's coverage is the mean over its points."""
+    scenario = models.SCENARIOS[number]
+    lines = [scenario.errors(np.random.default_rng([1, seed]), seed) for seed in range(repetitions)]
+    found = Coverage.of(np.vstack(lines), 0.0)
+    width = f"{found.width / found.true_width:.2f}" * (len(lines[0]) == 1)
+    return [scenario.title, percent(found.covered), percent(found.withheld), width], found.covered < scenario.floor
+
+
 SUITES = {
+    "models": (models, model_row, ["covers, %", "withheld, %", "width"]),
     "stopping": (stopping, stopping_row, ["covers, %", "withheld, %", "rows read, %", "width"]),
     "coverage": (
         fits,

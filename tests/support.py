@@ -105,3 +105,11 @@ def counting_reads(kill_at=None):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(PieceTable, "read", counted)
         yield reads
+
+
+REFERENCE = ROOT / "tests" / "reference" / "data.csv"
+R_MODELS = json.loads((ROOT / "tests" / "reference" / "models.json").read_text())
+
+
+def numbers(fit, column="estimate"):
+    return fit.table()[column].to_numpy()

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, Self
 
 import numpy as np
+from scipy import sparse
 
 from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError, quoted
@@ -35,6 +36,7 @@ _PILOT_TOLERANCE, _TOLERANCE, _CHEAP_TOLERANCE, _CHEAP_ROWS = 0.03, 5e-5, 1e-8, 
 _LONGEST_STEP = 1.5
 # A log odds whose exponential is exactly zero.
 _NEVER = -1e4
+_FAINT = 1e-4
 _ROWS_AT_ONCE = 8000
 
 
@@ -106,6 +108,11 @@ class _Newton:
     def factorised(self, gram: Gram, caution: float = 1.0) -> Factorisation:
         return Factorisation(gram, self.active, caution * self.stack.stacked(self.squares.diagonal))
 
+    def unbounded(self, factors: Factorisation) -> sparse.csr_array:
+        """The directions that were given up. What little information they have left ties them faintly to all others."""
+        null, lengths = factors.null_space().toarray(), np.sqrt(self.stack.stacked(self.squares.diagonal))[:, None]
+        return sparse.csr_array(null * (np.abs(null * lengths) > _FAINT * np.abs(null * lengths).max(0, initial=0)))
+
     def run(self, encoder: Encoder, start: Floats, tolerance: float, ridge: Floats | float = 0.0) -> Plan[_Point]:
         stack, squares = self.stack, self.squares
 
@@ -174,7 +181,7 @@ class MultinomialRecipe(GLMRecipe):
         def revisit(summary: Callable[[], Summary[Scores]], label: str) -> Plan[Any]:
             return summarise_pieces(encoder.view, pieces, summary, label)
 
-        withheld = dict.fromkeys(np.flatnonzero(touched_by(basis, factors.null_space())).tolist(), SEPARATED)
+        withheld = dict.fromkeys(np.flatnonzero(touched_by(basis, newton.unbounded(factors))).tolist(), SEPARATED)
         withheld |= {int(at): why for column, why in search.left_out.items() for at in stack.places[:, column]}
         deviance, count = (
             point.value - float(point.step @ point.factors.gram.times(point.step)),

@@ -165,10 +165,19 @@ class _Recipe(GLMRecipe):
         point = fitted.basis @ fitted.estimates
         report.votes += point != 0
         point[0] += point[: design.columns.layout.dense] @ design.shifts[: design.columns.layout.dense]
-        probe = Probe(State(self.family, point), design.columns.layout, last=True, census=True)
-        found = run_here(summarise(encoder.view, partial(Evaluation, probe), ""))
+
+        def evaluated(point: Floats) -> Evaluation:
+            probe = Probe(State(self.family, point), design.columns.layout, last=True, census=True)
+            return run_here(summarise(encoder.view, partial(Evaluation, probe), ""))
+
+        found = evaluated(point)
+        if found.gram and not self.family.is_linear:
+            # A quadratic is truer about a fit that is not shrunk.
+            chosen = (point != 0) | (np.arange(len(point)) == 0)
+            relaxed = evaluated(point + Factorisation(found.gram, chosen).solve(found.gradient))
+            found = relaxed if relaxed.deviance < found.deviance else found
         assert found.gram and found.census
-        report.gram, report.census, point = found.gram, found.census, point - centre
+        report.gram, report.census, point = found.gram, found.census, found.probe.state.coefficients - centre
         report.products = found.gram.times(point) + found.gradient
         report.level = found.deviance + float(point @ (report.products + found.gradient))
         return report
