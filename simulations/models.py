@@ -160,7 +160,7 @@ SCENARIOS = [
     Scenario("Band of s(x), noise that grows with x", band("y ~ s(x)", 1000, wave, fanning)),
     Scenario("Band of s(x), logistic", band("y ~ s(x)", 2000, wave, binary=True, family="binomial")),
     Scenario("Band of s(x), 40 clusters", band("y ~ s(x)", 2000, wave, clusters=40, cluster="id")),
-    Scenario("Band of rff(x)", band("y ~ rff(x, features=40)", 1000, wave)),
+    Scenario("Band of rff(x)", band("y ~ rff(x, features=100)", 1000, wave)),
     Scenario("Band of a local regression, a wave", band(sy.Loess("y ~ x"), 2000, wave)),
     Scenario("Band of a local regression, 200 rows", band(sy.Loess("y ~ x"), 200, nearly_straight, fanning)),
 ]

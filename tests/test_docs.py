@@ -38,7 +38,7 @@ def test_examples_run_and_links_lead_somewhere(page, tmp_path):
         assert (page.parent / target).exists(), target
 
 
-@pytest.mark.parametrize("name", ["GLM", "Lasso", "estimate", "fit", "scan", "simulate"])
+@pytest.mark.parametrize("name", [name for name in sy.__all__ if ">>>" in (getattr(sy, name).__doc__ or "")])
 def test_docstring_examples(name):
     result = doctest.testmod(importlib.import_module(getattr(sy, name).__module__))
     assert result.attempted and not result.failed

@@ -202,3 +202,24 @@ def test_an_edited_record_loads_or_is_refused(fit, frame, tmp_path, data, junk):
         assert sy.load(rewritten(tmp_path / "fit.sy", spoil)).predict(frame.head(9), interval="mean").height == 9
     except sy.SteelyardError as error:
         assert str(error)
+
+
+@pytest.mark.parametrize(
+    ("name", "prediction"),
+    [
+        ("smooth", -0.9702075238892679),
+        ("loess", -0.23914527993167306),
+        ("multinomial", 0.3351526321893152),
+        ("bayes", 0.2043256799730489),
+        ("online", -0.7830359736620296),
+        ("squares", -0.8409660157565791),
+    ],
+)
+def test_other_kinds_of_file_predict_what_they_did_when_saved(name, prediction):
+    fit, data = (
+        sy.load(ROOT / "tests" / "saved" / f"{name}-1.sy"),
+        pl.read_csv(ROOT / "tests" / "reference" / "data.csv"),
+    )
+    data = data.with_columns(note=pl.format("site {} is {}", "site", "g"))
+    assert fit.predict(data[:1]).row(0)[-1] == pytest.approx(prediction, abs=1e-5) and fit.plot().axes
+    assert name not in ("online", "squares") or fit.update(data).rows_used == 800

@@ -1,4 +1,4 @@
-"""Additive models against mgcv, local regression against a direct computation, and Fourier features against a kernel."""
+"""Additive models against mgcv, local regression against the rows, and Fourier features against their kernel."""
 
 import numpy as np
 import polars as pl

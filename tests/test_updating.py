@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -31,7 +32,7 @@ def test_least_squares_takes_new_rows_exactly(frame, tmp_path_factory, cuts, for
     frame, bounds = frame.sort("g", descending=True), [*sorted(cuts), 1500]
     options = {"inference": "classical", "precision_weights": "w", "frequency_weights": "k", "offset": "z / 9"}
     fit = sy.fit(formula, frame[: bounds[0]], **options)
-    for start, stop in zip(bounds, bounds[1:], strict=False):
+    for start, stop in pairwise(bounds):
         fit = saved_again(fit, tmp_path_factory.mktemp("fit")).update(frame[start:stop])
     expected = sy.fit(formula, frame, **options)
     assert_same_table(fit, expected, 1e-7)

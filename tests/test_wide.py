@@ -166,7 +166,7 @@ def test_more_columns_than_any_other_model_takes():
     fit, x = sy.fit(sy.Lasso("y ~ .", penalty=0.5, frequencies=False), data), data.drop("y").to_numpy()
     theirs = Lasso(0.5, tol=1e-10, max_iter=10**5).fit(x / x.std(0), data["y"])
     np.testing.assert_allclose(numbers(fit)[1:], theirs.coef_ / x.std(0), atol=2e-3)
-    with pytest.raises(sy.SteelyardError, match="sy.Lasso"):
+    with pytest.raises(sy.SteelyardError, match="Lasso"):
         sy.fit("y ~ .", data)
 
 

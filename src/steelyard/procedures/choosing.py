@@ -1,8 +1,9 @@
 """From the `inference=` option of a fit to the procedure that it means."""
 
 from steelyard.contracts.errors import SteelyardError
+from steelyard.contracts.excerpt import THINNED
 from steelyard.contracts.workspace import Workspace
-from steelyard.design.rows import Roles
+from steelyard.design.rows import Roles, columns_of
 from steelyard.models.contract import RESAMPLING
 from steelyard.procedures.clusters.buckets import Bucketed
 from steelyard.procedures.clusters.inference import Clustered
@@ -23,7 +24,8 @@ def choose_inference(options: Options, roles: Roles, workspace: Workspace) -> In
         return Bucketed(workspace, options.seed)
     if name == "robust":
         return Clustered(workspace, jackknife=False) if "cluster" in roles else Robust()
-    auto = Clustered(workspace, jackknife=True) if "cluster" in roles else RobustWithThinTerms()
+    thinned = THINNED in columns_of(roles.values())
+    auto = Clustered(workspace, jackknife=True) if "cluster" in roles else RobustWithThinTerms(thinned)
     return Resampled(auto, roles, options, workspace) if name in RESAMPLING else auto
 
 

@@ -59,8 +59,8 @@ class _Influence:
 
 
 class Leverages:
-    def __init__(self, influence: _Influence) -> None:
-        self._influence = influence
+    def __init__(self, influence: _Influence, by_outcome: bool) -> None:
+        self._influence, self._by_outcome = influence, by_outcome
         self._layout = layout = influence.inverse.layout
         self.meat = Meat(layout)
         self.extra = Gram(layout)
@@ -75,10 +75,13 @@ class Leverages:
     def update(self, scores: Scores) -> None:
         self.meat.update(scores)
         x, counts, sampling = scores.x, scores.weights.frequency, scores.weights.sampling
+        noise = np.ones(len(x)) if scores.kurtosis is None else np.maximum(1 + scores.kurtosis / 2, 1)
+        if self._by_outcome and sampling is not None:
+            # With another outcome the row would not have had this weight.
+            noise, sampling = np.maximum(noise / np.maximum(sampling, 1), 1), None
         if sampling is not None:
             self.sampled.update((x, weighted(scores.information * sampling, counts)))
         leverage = scores.information * x.quadratic_forms(self._influence.inverse.window)
-        noise = np.ones(len(x)) if scores.kurtosis is None else np.maximum(1 + scores.kurtosis / 2, 1)
         rows = np.flatnonzero((leverage > _NEGLIGIBLE) | (leverage * noise > 0.5 / _THIN_EVENTS))
         if not len(rows):
             return
@@ -124,8 +127,12 @@ class Leverages:
 class RobustWithThinTerms(Inference):
     negligible_leverage = _NEGLIGIBLE
 
+    def __init__(self, by_outcome: bool = False) -> None:
+        """`by_outcome` says that rows were sampled by their outcome."""
+        self._by_outcome = by_outcome
+
     def summary(self, curvature: Curvature) -> Callable[[], Summary[Scores]]:
-        return partial(Leverages, _Influence(curvature))
+        return partial(Leverages, _Influence(curvature), self._by_outcome)
 
     def allowed_drift(self, leverage: float, gathered: Leverages | None = None) -> float:
         # A leverage is out by its own size times the drift, and negligible ones are not used at all.

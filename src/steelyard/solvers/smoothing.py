@@ -65,3 +65,13 @@ class Ridges:
             else:
                 break
         return logs, scale
+
+
+def least_plausible(inverse: Floats, ridge: Floats, point: Floats, dispersion: float) -> float:
+    """The multiple of one group's ridge that lies a standard error below the best, given its block of the inverse."""
+    roots = np.sqrt(ridge)
+    shares, directions = np.linalg.eigh(inverse * roots * roots[:, None])
+    sizes = np.maximum(1 / np.maximum(shares, 1e-300) - 1, 0)
+    pulls, multiples = (point * roots @ directions * (1 + sizes)) ** 2, np.geomspace(1, 1e-8, 200)[:, None]
+    rises = (np.log1p(sizes / multiples) - pulls / (sizes + multiples) / dispersion).sum(1)
+    return float(np.exp(np.interp(1.0, np.maximum.accumulate(rises - rises[0]), np.log(multiples[:, 0]))))

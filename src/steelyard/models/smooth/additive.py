@@ -20,7 +20,7 @@ from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.glm.search import Search
 from steelyard.models.glm.steps import Iterate, iterate_at
 from steelyard.solvers.factorisation import Factorisation
-from steelyard.solvers.smoothing import Ridges
+from steelyard.solvers.smoothing import Ridges, least_plausible
 
 MOST_PENALISED = 4000
 # A ridge of this share of each column's sum of squares keeps apart the columns that the rows do not.
@@ -153,14 +153,21 @@ class Smoothed(Search):
         return super().freedom(final) - float(self._ridge @ final.factors.inverse.window.diagonal)
 
     def finished(self, recipe: GLMRecipe, solution: Solution) -> Solution:
-        """The curves take the place of their coefficients. Intervals allow for the bias that smoothing brings."""
+        """The curves take the place of their coefficients.
+
+        Intervals allow for the bias that smoothing would bring to a curve as rough as the rows leave plausible. One
+        that is estimated to be straight would otherwise be taken to be so for certain.
+        """
         whole, factors, columns = solution.coefficients, solution.curvature.factors, self.encoder.design.columns
         named = {column: pair for column, *pair in zip(whole.columns.tolist(), whole.names, whole.terms, strict=True)}
-        curves, notes = [], list(solution.notes)
+        curves, notes, bias = [], list(solution.notes), self._dispersion * self._ridge
         for index, own in (basis for basis in self._bases if basis[1][0] in named):
             (name, term), variable, units = named[own[0]], columns.variables[index], _units(len(self._ridge), own)
             inverse, ridge = factors.solve(units)[own], self._ridge[own]
             kept = np.diag(factors.free[own]) - inverse * ridge
+            if (rough := (ridge > 0) & factors.free[own]).any():
+                block, point = inverse[np.ix_(rough, rough)], solution.estimates[own[rough]]
+                bias[own] /= least_plausible(block, ridge[rough], point, self._dispersion)
             # Directions in order of the variance that they give to the fitted curve.
             sizes, vectors = np.linalg.eigh(inverse)
             root = vectors * np.sqrt(np.maximum(sizes, 0))
@@ -179,7 +186,7 @@ class Smoothed(Search):
             solution,
             coefficients=replace(whole, names=names, terms=terms, columns=whole.columns[plain]),
             detail=Curves(curves),
-            extra_meat=sparse.diags_array(self._dispersion * self._ridge, format="csr"),
+            extra_meat=sparse.diags_array(bias, format="csr"),
             refit=None,
             notes=notes,
         )
