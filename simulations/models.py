@@ -51,6 +51,12 @@ def fanning(rng, x):
     return rng.normal(size=len(x)) * (0.3 + np.abs(x))
 
 
+def claims(rng):
+    return pl.DataFrame(
+        {"x": rng.lognormal(size=30_000) / 2, "y": rng.lognormal(0, 1.3, 30_000) * (rng.random(30_000) < 0.07)}
+    )
+
+
 def huber_centre(k=1.345):
     """Of a lognormal, by quadrature."""
     values, normals = np.exp(points := special.ndtri((np.arange(200_000) + 0.5) / 200_000)), np.clip(points, -k, k)
@@ -83,11 +89,11 @@ def events(rows, intercept):
     return make
 
 
-def band(model, rows, curve, noise=gaussian, binary=False, clusters=None, **options):
+def band(model, rows, curve, noise=gaussian, binary=False, clusters=None, shape=np.asarray, **options):
     """At the curve's points, which lie where the rows do."""
 
     def errors(rng, seed):
-        x, ids = rng.normal(size=rows), np.arange(rows) % (clusters or rows)
+        x, ids = shape(rng.normal(size=rows)), np.arange(rows) % (clusters or rows)
         y = curve(x) + (rng.logistic(size=rows) if binary else noise(rng, x))
         y += rng.normal(size=clusters)[ids] * x / 3 if clusters else 0
         fit = sy.fit(model, {"x": x, "z": rng.normal(size=rows), "y": y > 0 if binary else y, "id": ids}, **options)
@@ -119,6 +125,10 @@ SCENARIOS = [
     ),
     Scenario("Huber, a level with 5 rows", coefficient(sy.Huber("y ~ x + g"), thin_level(5, normal), "g[T.rare]", 0)),
     Scenario("Huber, 10 unequal clusters", coefficient(sy.Huber("y ~ x"), UNEQUAL, "x", 0, cluster="id")),
+    Scenario(
+        "0.97 quantile, 93% zeros, 5% of them kept",
+        coefficient(sy.Quantile("y ~ x", quantile=0.97), claims, "x", 0, negatives=0.05),
+    ),
     Scenario("Median, 100 rows", coefficient(MEDIAN, linear(100, gaussian), "x", 1)),
     Scenario("Median, noise that grows with x", coefficient(MEDIAN, linear(2000, fanning), "x", 1)),
     Scenario("0.9 quantile, lognormal errors", coefficient(NINTH, linear(2000, skewed), "x", 1)),
@@ -160,6 +170,15 @@ SCENARIOS = [
     Scenario("Band of s(x), noise that grows with x", band("y ~ s(x)", 1000, wave, fanning)),
     Scenario("Band of s(x), logistic", band("y ~ s(x)", 2000, wave, binary=True, family="binomial")),
     Scenario("Band of s(x), 40 clusters", band("y ~ s(x)", 2000, wave, clusters=40, cluster="id")),
+    Scenario(
+        "Band of s(x), x nearly always zero",
+        band("y ~ s(x)", 10_000, wave, shape=lambda x: 3 * np.maximum(x - 1.65, 0)),
+    ),
+    Scenario("Band of s(x), a long tail", band("y ~ s(x)", 3000, np.log1p, shape=lambda x: np.exp(1.5 * x))),
+    Scenario(
+        "Band of a local regression, seven values of x",
+        band(sy.Loess("y ~ x"), 20_000, np.sin, shape=lambda x: np.clip(np.round(2 * x), -3, 3)),
+    ),
     Scenario("Band of rff(x)", band("y ~ rff(x, features=100)", 1000, wave)),
     Scenario("Band of a local regression, a wave", band(sy.Loess("y ~ x"), 2000, wave)),
     Scenario("Band of a local regression, 200 rows", band(sy.Loess("y ~ x"), 200, nearly_straight, fanning)),

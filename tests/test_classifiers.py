@@ -128,3 +128,15 @@ def test_labels_keep_their_type_and_bad_rows_get_null(frame, model):
         sy.fit(model("y ~ x"), frame)
     with pytest.raises(sy.SteelyardError, match="same in every usable row"):
         sy.fit(model("g ~ x"), frame, where="g == 'a'")
+
+
+def test_naive_bayes_with_a_rare_flag_and_small_weights():
+    rng, second = np.random.default_rng(0), np.arange(1000) >= 500
+    data = pl.DataFrame({"y": second, "x": rng.normal(size=1000) + 4 * second, "f": np.arange(1000) > 994, "w": 1e-4})
+    for flag in ("f", "I(where(f, 1, 0))"):
+        fit = sy.fit(sy.NaiveBayes(f"y ~ x + {flag}"), data, sampling_weights="w")
+        np.testing.assert_allclose(
+            scores(fit, data), scores(sy.fit(sy.NaiveBayes("y ~ x + C(f)"), data), data), atol=1e-12
+        )
+    assert "hardly varies" in sy.fit(sy.NaiveBayes("y ~ I(x * f)"), data).notes[0]
+    assert "hardly varies" in sy.fit(sy.LDA("y ~ x + I(y / 2)"), data).notes[0]

@@ -57,12 +57,19 @@ def test_split_and_conquer_finds_the_full_fit(make, family):
     assert strong <= kept.keys() <= {"Intercept", *(f"x{j}" for j in range(1, 11))} and len(reads) < 40
     gaps = np.array(list(kept.values())) - full.table()["estimate"]
     assert (gaps.abs() / full.table()["std_error"]).max() < (1e-6 if family == "gaussian" else 0.3)
-    assert fit.deviance == pytest.approx(full.deviance, rel=1e-4)
+    assert fit.path().filter("chosen")["deviance"][0] == pytest.approx(full.deviance, rel=1e-4)
     assert fit.frequencies().filter(pl.col("term").is_in(strong))["frequency"].min() > 0.5
 
 
 def test_votes_can_be_given(frame):
     fit = sy.fit(sy.SplitAndConquer("y ~ x + w + g", subsets=6, votes=5), frame)
     assert [term for term, value in by_term(fit).items() if value] == ["Intercept", "x"] and "6 subsets" in repr(fit)
-    with pytest.raises(sy.SteelyardError, match="more than the 10 subsets"):
+    with pytest.raises(sy.SteelyardError, match="more than the 2 subsets"):
         sy.fit(sy.SplitAndConquer("y ~ x", votes=11), frame)
+
+
+def test_an_interaction_waits_for_its_parts(frame):
+    data = frame.with_columns(y=pl.col("y") + 5 * pl.col("z") * (pl.col("h") == "v"))
+    entered = sy.fit(sy.Stepwise("y ~ h * z + x"), data).path_coefficients().group_by("term").agg(pl.min("step"))
+    steps = dict(entered.iter_rows())
+    assert steps["h[T.v]:z"] == 1 + max(steps["z"], steps["h[T.v]"])

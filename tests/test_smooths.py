@@ -109,3 +109,15 @@ def test_local_regression_is_that_of_the_rows(tmp_path):
 def test_mistakes(frame, model, options, message):
     with pytest.raises(sy.SteelyardError, match=message):
         sy.fit(model, frame, **options)
+
+
+@pytest.mark.parametrize("far", [9999, 999_999, 1e12])
+def test_one_far_value_leaves_the_curve_alone(far):
+    rng = np.random.default_rng(0)
+    x = np.append(rng.random(2000), far)
+    fit = sy.fit("y ~ s(x)", {"x": x, "y": np.sin(6 * x) + 0.3 * rng.normal(size=2001)})
+    np.testing.assert_allclose(fit.predict({"x": x[:-1]})["prediction"], np.sin(6 * x[:-1]), atol=0.15)
+
+
+def test_fewer_rows_than_columns():
+    assert 1.5 < sy.fit("wavy ~ rff(z)", WAVY[:150]).smooths()["edf"][0] < 10

@@ -25,7 +25,14 @@ def saved_again(fit, folder):
 @settings(max_examples=10)
 @given(
     cuts=st.lists(st.integers(150, 1500), min_size=1, max_size=3),
-    formula=st.sampled_from(["y ~ x * g + g:h + C(site)", "y ~ 0 + z + I(x + 1e7)", "cost ~ g + x:h"]),
+    formula=st.sampled_from(
+        [
+            "y ~ x * g + g:h + C(site)",
+            "y ~ 0 + z + I(x + 1e7)",
+            "cost ~ g + x:h",
+            "y ~ x + I(2 * x + 1) + I(g < 'c') + I(z + 3 * (g < 'b')) + z",
+        ]
+    ),
 )
 def test_least_squares_takes_new_rows_exactly(frame, tmp_path_factory, cuts, formula):
     """Later rows bring new levels, among them new reference levels."""
@@ -56,13 +63,13 @@ def test_what_cannot_be_updated_says_so(frame):
     for fit, message in [
         (sy.fit("y ~ x", frame, cluster="site"), "earlier rows again"),
         (sy.fit("event ~ x", frame, family="binomial"), "cannot take new rows"),
-        (sy.fit("y ~ x + I(2 * x)", frame), "without that term"),
+        (sy.fit(sy.Online("h ~ x", family="binomial"), frame, where="h < 'w'"), "has 'w', but the fit knows"),
         (sy.fit("event ~ x", frame, negatives=0.5), "share of its negatives"),
         (sy.load(ROOT / "tests" / "saved" / "glm-1.sy"), "cannot take new rows"),
     ]:
         with pytest.raises(sy.SteelyardError, match=message):
             fit.update(frame)
-    for other, message in [(frame.drop("x"), "no column 'x'"), (frame.with_columns(x="g"), "now holds a text")]:
+    for other, message in [(frame.drop("x"), "no column 'x'"), (frame.with_columns(y="g"), "now holds a text")]:
         with pytest.raises(sy.SteelyardError, match=message):
             sy.fit("y ~ x", frame).update(other)
 

@@ -181,3 +181,12 @@ def test_more_columns_than_any_other_model_takes():
 def test_mistakes(frame, model, message):
     with pytest.raises(sy.SteelyardError, match=message):
         sy.fit(model, frame)
+
+
+def test_a_path_that_has_turned_is_left_without_changing_the_choice():
+    staged = sy.fit(sy.Lasso("y ~ text(text)", family="binomial", folds=4, frequencies=False), PROSE)
+    penalties = staged.path()["penalty"]
+    longer = penalties[0] * (penalties[1] / penalties[0]) ** np.arange(len(penalties) + 8)
+    whole = sy.fit(sy.Lasso("y ~ text(text)", family="binomial", folds=4, frequencies=False, penalty=longer), PROSE)
+    np.testing.assert_allclose(staged.path()["cv_error"], whole.path()["cv_error"][: len(penalties)], 1e-3)
+    assert len(penalties) < 100 and staged.penalty == pytest.approx(whole.penalty)

@@ -57,6 +57,10 @@ def require_whole(name: str, value: object, least: int, most: int) -> int:
     return int(value)  # type: ignore[call-overload]
 
 
+def too_large() -> SteelyardError:
+    return SteelyardError("Some values are too large to square. Rescale any column beyond 1e150.")
+
+
 def first_line(error: BaseException) -> str:
     """A library's complaint without its advice, which speaks of options that we do not have."""
     text = getattr(error, "strerror", None) or str(error) or type(error).__name__

@@ -44,7 +44,8 @@ class Design:
     triangle: Floats | None = None
     """R, where the working columns are the shifted ones times its inverse."""
     dependent: tuple[int, ...] = ()
-    """Dense columns that earlier ones determine. They are zero in the working basis."""
+    """Dense columns that earlier ones determine. They are zero in the working basis, where the triangle would leave
+    what those do not explain."""
 
     @classmethod
     def unshifted(cls, columns: Columns) -> "Design":
@@ -144,6 +145,5 @@ class Design:
                 rest = upper_triangle(rest[:, 1:])
         dependent = sorted(set(range(1, width)) - set(kept))
         triangle = carry.copy()
-        triangle[:, dependent] = 0.0
         triangle[dependent, dependent] = 1.0
         return replace(self, triangle=triangle, dependent=tuple(dependent)), carry

@@ -20,6 +20,8 @@ from steelyard.summaries.quantiles import quantiles
 
 MOST_FEATURES = 4000
 _SAME_KNOT = 1e-9
+# The whole range, over that of the inner knots.
+_LONG_TAILS = 6
 _NODES = np.array([0, 1 / 3, 2 / 3, 1])
 
 
@@ -76,9 +78,7 @@ class Smooth:
     def learn(self, name: str, view: Weighted, moments: Moments) -> Plan["Smooth"]:
         if moments.least == moments.greatest:
             raise SteelyardError(f"Cannot fit {quoted(name)}: the value never varies.")
-        inner = yield from quantiles(view, np.linspace(0, 1, self.size - 2)[1:-1].tolist())
-        knots = np.array([moments.least, *inner, moments.greatest])
-        knots = knots[np.append(np.diff(knots) > _SAME_KNOT * (inner[-1] - inner[0]), True)]
+        knots = yield from _knots(view, moments, self.size - 2)
         mixes, costs = _by_roughness((knots - knots[0]) / (knots[-1] - knots[0]))
         pieces = []
         for start, length in zip(knots, np.diff(knots), strict=False):
@@ -96,6 +96,28 @@ class Smooth:
         if not len(smooth._table):
             raise ValueError("a smooth has no knots")
         return smooth
+
+
+def _knots(view: Weighted, moments: Moments, count: int) -> Plan[Floats]:
+    """At even quantiles. Where ties or long tails spoil those, some go to where the rows are sparse but far apart."""
+
+    def at(shares: Floats) -> Plan[Floats]:
+        return np.array([moments.least, *(yield from quantiles(view, shares[1:-1].tolist())), moments.greatest])
+
+    knots = yield from at(np.linspace(0, 1, count))
+    if np.diff(knots).min() > _SAME_KNOT * (bulk := knots[-2] - knots[1]) and np.ptp(knots) < _LONG_TAILS * bulk:
+        return knots
+    tail = np.append(0, np.geomspace(1, max(moments.weight / 100, 1), 12)) / max(moments.weight - 1, 2)
+    shares = np.unique(np.concatenate([tail, np.linspace(0, 1, 10 * count), 1 - tail]))
+    found = yield from at(shares)
+    weights = np.diff(shares) ** 0.6 * np.diff(found) ** 0.4
+    for _ in range(count):
+        weights = np.minimum(weights, weights.sum() / min(count - 1, np.count_nonzero(weights)))
+    untied = np.diff(shares) * (weights > 0)
+    weights = weights / weights.sum() + untied / untied.sum()
+    through = np.append(0, np.cumsum(weights)) / weights.sum()
+    knots = np.unique(found[np.abs(through - np.linspace(0, 1, count)[:, None] + 1e-7).argmin(1)])
+    return knots[np.append(np.diff(knots) > _SAME_KNOT * np.median(np.diff(knots)), True)]
 
 
 def _by_roughness(knots: Floats) -> tuple[Floats, Floats]:

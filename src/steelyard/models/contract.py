@@ -238,8 +238,8 @@ class Fitted:
     dropped: dict[str, int]
     notes: list[str] = field(default_factory=list)
     detail: Detail | None = None
-    doubt: str | None = None
-    """Why no coefficient has an interval."""
+    doubts: Mapping[int, str] = field(default_factory=dict)
+    """Why a stored column's coefficient has no interval, whatever the inference."""
     replicas: Floats | None = None
     """If it made its own: how far each lies from the estimates, one to a column."""
 

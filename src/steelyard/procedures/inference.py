@@ -42,14 +42,13 @@ class Inference:
 
     def assess(self, fitted: Fitted) -> Plan[Uncertainty | None]:
         """The error bars, with whatever the model knows of them that its scores do not show."""
-        doubt, uncertainty = fitted.doubt, None if self._silent else from_replicas(fitted)
+        doubts, uncertainty = fitted.doubts, None if self._silent else from_replicas(fitted)
         if isinstance(fitted, Solution) and (uncertainty := (yield from self.finish(fitted))):
             uncertainty = uncertainty if fitted.extra_meat is None else uncertainty.plus(fitted.extra_meat)
             if fitted.rows == fitted.rank and (fitted.dispersion is not None or fitted.gathered):
-                doubt = "there are as many coefficients as rows, so its error is unknown"
-        if uncertainty and doubt:
-            return replace(uncertainty, withheld=dict.fromkeys(fitted.coefficients.columns.tolist(), doubt))
-        return uncertainty
+                reason = "there are as many coefficients as rows, so its error is unknown"
+                doubts = dict.fromkeys(fitted.coefficients.columns.tolist(), reason)
+        return uncertainty and replace(uncertainty, withheld={**uncertainty.withheld, **doubts})
 
     def finish(self, solution: Solution) -> Plan[Uncertainty | None]:
         yield from ()

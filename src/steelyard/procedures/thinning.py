@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from numbers import Real
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
@@ -22,6 +22,7 @@ from steelyard.contracts.workspace import Workspace
 from steelyard.design.expression import Expression
 from steelyard.design.program import Program
 from steelyard.design.rows import Roles
+from steelyard.design.variables import as_labels
 from steelyard.kernels.hashing import stream, uniforms
 from steelyard.kernels.keys import keys_of
 from steelyard.sources.spool import Spool
@@ -70,12 +71,13 @@ class Thinning:
         return {**given, "sampling_weights": Expression(text, weight)}
 
     def draw(
-        self, table: Table, columns: Sequence[str], outcome: Expression, workspace: Workspace
+        self, table: Table, columns: Sequence[str], outcome: Expression, labelled: bool, workspace: Workspace
     ) -> Plan[tuple[Table, int]]:
         """The rows that are kept, from one read; and the number left out."""
         value, key = outcome.compile(table.schema), stream(self.seed, "negatives")
-        if value.kind == "text":
-            negative = value.expr == (yield from _commonest(table, outcome, Program([value.expr], [outcome.text])))
+        if labelled or value.kind == "text":
+            labels = as_labels(value)
+            negative = labels == pl.lit((yield from _commonest(table, outcome, Program([labels], [outcome.text]))))
         else:
             negative = value.as_number() == 0
         program = Program([negative.fill_null(False)], [outcome.text])
@@ -95,13 +97,15 @@ class Thinning:
             raise SteelyardError(
                 f"negatives= thins the rows in which {quoted(outcome.text)} is zero, but there are none."
             )
+        if 0 < drawn.negatives == drawn.left_out:
+            raise SteelyardError(f"negatives={self.share:g} kept none of the {drawn.negatives:,}. Give a larger share.")
         return PieceTable({**table.schema, THINNED: pl.Float64()}, drawn.spool.pieces), drawn.left_out
 
 
-def _commonest(table: Table, outcome: Expression, program: Program) -> Plan[str]:
+def _commonest(table: Table, outcome: Expression, program: Program) -> Plan[Any]:
     def labels(frame: pl.DataFrame) -> tuple[np.ndarray, list[pl.Series], None]:
         own = program(frame)[0].drop_nulls()
         return keys_of(own), [own], None
 
     found = yield from summarise(View(table, outcome.columns, labels), partial(Census, _MOST_LABELS), "Counting labels")
-    return str(found.labels[0][int(found.sizes.argmax())]) if len(found.sizes) else ""
+    return found.labels[0][int(found.sizes.argmax())] if len(found.sizes) else None

@@ -168,6 +168,12 @@ def curves(
             panel.legend(fontsize=8, frameon=False)
         panel.fill_between(x, lower, upper, color=_INK, alpha=0.2, linewidth=0)
         panel.plot(x, estimates, color=_INK)
+        # Where there are hardly any rows, the band would flatten all the rest.
+        if np.isfinite(upper - lower).any():
+            typical = 4 * np.nanmedian(upper - lower)
+            sure = upper - lower <= typical
+            low, high = panel.get_ylim()
+            panel.set_ylim(max(low, lower[sure].min() - typical), min(high, upper[sure].max() + typical))
         panel.set(xlabel=_plain(axis), ylabel=label * panel.get_subplotspec().is_first_col())
     return figure
 

@@ -36,6 +36,10 @@ class PenalisedFit(Fit):
         return self._path.measures[self._path.axis]
 
     @property
+    def _choice(self) -> str:
+        return f"{self._path.axis} {numbers.significant(self._places[self._path.chosen])}, {self._path.how}"
+
+    @property
     def _slopes(self) -> Flags:
         return np.array(self._coefficients.terms, object) != "Intercept"
 
@@ -80,7 +84,7 @@ class PenalisedFit(Fit):
         if kind == "coefficients":
             return super()._figure(kind)
         path = self._path
-        title, along = f"{self._account.title}. {path.axis.capitalize()}: {path.how}", (path.axis, self._places)
+        title, along = f"{self._account.title}; {self._choice}", (path.axis, self._places)
         if len(self._places) < 2:
             raise SteelyardError("One penalty makes no path to plot. Leave penalty= out, or give several.")
         if kind == "path":
@@ -111,8 +115,7 @@ class PenalisedFit(Fit):
             extra[label] = ["" if share is None else f"{share:.0%}" for share in shares]
         rows = estimate_rows(shown, "exp(estimate)" if exp else "estimate", extra)
         kept = f"{known['nonzero']:,.0f} of {self._slopes.sum():,} coefficients are not zero"
-        place = f"{path.axis.capitalize()} {numbers.significant(self._places[path.chosen])}"
-        heading = [*plain.heading[:-1], f"{place}, {path.how}; {kept}"]
+        heading = [*plain.heading[:-1], f"{self._choice[0].upper()}{self._choice[1:]}; {kept}"]
         errors = [
             f"{label}: {' ± '.join(numbers.together([error, known[f'{name}_std_error']], known[f'{name}_std_error']))}"
             for name, label in (("cv", "Cross-validated mean deviance"), ("nested", "With the choice tested too"))

@@ -66,7 +66,8 @@ class SmoothFit(Fit):
     def _band(self, curve: Curve, values: Floats, confidence: float) -> dict[str, Floats]:
         x = Matrix.of_columns(self._predictor.layout, curve.columns, values)
         estimate = x.times(self._working) * (np.nan if self._unbounded(curve) else 1)
-        errors, df = self._uncertainty.of_rows(x) if self._uncertainty else (estimate * np.nan, np.ones(len(x)))
+        with np.errstate(all="ignore"):
+            errors, df = self._uncertainty.of_rows(x) if self._uncertainty else (estimate * np.nan, np.ones(len(x)))
         reach = critical_value(confidence, df) * errors
         return {"estimate": estimate, "std_error": errors, "lower": estimate - reach, "upper": estimate + reach}
 

@@ -26,7 +26,7 @@ def update(fit: "Fit", data: Any, where: str | None, memory_limit: str | int | N
     if not isinstance(detail, Resumable) or not isinstance(predictor, GLMPredictor):
         raise SteelyardError(
             "This fit cannot take new rows. sy.Online can; and so can plain least squares of up to about 2,000 "
-            "columns, unless it was saved without its sums, as earlier releases did."
+            "columns, if it has its sums. A file that lacks them must be fitted again."
         )
     source = as_source(data) if where is None else Filtered(as_source(data), where)
     recipe = detail.origin.recipe(predictor, source)

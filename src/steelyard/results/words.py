@@ -36,7 +36,11 @@ def lines(predictor: Predictor) -> list[str]:
     if not hashed_terms(predictor):
         return []
     groups = top_words(predictor, _PRINTED).partition_by("term", "favours", as_dict=True).items()
-    return [f"Most for {favours} in {term}: {listed(own['word'], _PRINTED)}" for (term, favours), own in groups]
+    subject = "a {} outcome" if None in getattr(predictor, "leanings", ()) else "{}"
+    return [
+        f"Most for {subject.format(favours)} in {term}: {listed(own['word'], _PRINTED)}"
+        for (term, favours), own in groups
+    ]
 
 
 def as_coefficients(predictor: Predictor, count: int) -> pl.DataFrame:

@@ -17,6 +17,8 @@ _MOST_STEPS, _MOST_HALVINGS = 2000, 40
 _NEAR = 0.95
 # A Newton step needs only this share of its first gain left.
 _ROUGH = 1e-3
+# Coupled predictors step at once, each as if the others stood still, which may overshoot by up to twice.
+_COUPLED = 1.25
 _FREEDOM_WORK = 3e8
 
 Loss = Callable[[Floats], tuple[float, Floats, Floats]]
@@ -33,6 +35,10 @@ class HeldColumns:
     def stored(self) -> Stored:
         return self.dense, self.rest.indptr.astype(np.int64), self.rest.indices.view(np.uint32), self.rest.data
 
+    @cached_property
+    def _across(self) -> sparse.csr_array:
+        return self.rest.T
+
     def times(self, points: Floats) -> Floats:
         """One line of predictors for each line of coefficients."""
         found = np.zeros((len(points), self.dense.shape[1]))
@@ -41,7 +47,7 @@ class HeldColumns:
         return found
 
     def transposed_times(self, lines: Floats) -> Floats:
-        return np.hstack([lines @ self.dense.T, np.array([self.rest.T @ line for line in lines])])
+        return np.hstack([lines @ self.dense.T, (self._across @ lines.T).T])
 
     def freedom(self, columns: Indices, weights: Floats, l2: Floats) -> float:
         """Of these columns under a ridge; NaN where that would take long."""
@@ -60,35 +66,33 @@ def minimise_held(
 ) -> Floats | None:
     """Moves `points`, which has one line a predictor, to the least loss plus penalty. Returns the predictors there."""
     points[:, np.isinf(net.l1)] = 0.0
-    eta, settled = x.times(points), 0
+    eta, whole = x.times(points), ElasticNet(np.tile(net.l1, len(points)), np.tile(net.l2, len(points)))
     value, pulls, curvatures = loss(eta)
-    for turn in range(_MOST_STEPS * len(points)):
-        own = turn % len(points)
-        point, slopes = points[own], np.abs(x.transposed_times(pulls[own, None])[0])
-        columns = np.flatnonzero(((point != 0) | (slopes >= _NEAR * net.l1))[1:]) + 1
-        some, goal, moves = net.take(columns), point[columns], np.zeros(eta.shape[1])
-        gain, lift = descend_columns(
-            x.stored,
-            columns,
-            (curvatures[own], pulls[own]),
-            (some.l1, some.l2),
-            goal,
-            moves,
-            (tolerance, _ROUGH * (not quadratic)),
-        )
-        start, before, limit = point[columns], eta[own].copy(), value + some(point[columns])
-        for halving in range(_MOST_HALVINGS):
-            share = 0.5**halving
-            eta[own], point[columns] = before + share * moves, goal - (1 - share) * (goal - start)
-            value, pulls, curvatures = loss(eta)
-            if value + some(point[columns]) <= limit + 1e-14 * abs(limit) + tolerance:
+    for _ in range(_MOST_STEPS):
+        goals, moves, gain = points.copy(), np.zeros(eta.shape), 0.0
+        near = (points != 0) | (np.abs(x.transposed_times(pulls)) >= _NEAR * net.l1)
+        for own, goal in enumerate(goals):
+            columns = np.flatnonzero(near[own, 1:]) + 1
+            some, found = net.take(columns), goal[columns]
+            row_terms, precision = (
+                (curvatures[own] * (_COUPLED if coupled else 1), pulls[own]),
+                (tolerance, _ROUGH * (not quadratic)),
+            )
+            first, lift = descend_columns(
+                x.stored, columns, row_terms, (some.l1, some.l2), found, moves[own], precision
+            )
+            goal[columns], goal[0], gain = found, goal[0] + lift, max(gain, first)
+        limit = value + whole(points.ravel())
+        for share in 0.5 ** np.arange(_MOST_HALVINGS):
+            trial = goals if share == 1 else points + share * (goals - points)
+            value, pulls, curvatures = loss(eta + share * moves)
+            if value + whole(trial.ravel()) <= limit + 1e-14 * abs(limit) + tolerance:
                 break
         else:
             return None
-        point[0] += share * lift
-        settled = (settled + 1) * (gain <= tolerance)
-        if coupled and (own + 1 == len(points) or settled == len(points)):
+        points[:], eta = trial, eta + share * moves
+        if coupled:
             level(points, net.l1, net.l2)
-        if settled == len(points):
+        if gain <= tolerance:
             return eta
     return None

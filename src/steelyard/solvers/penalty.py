@@ -25,7 +25,7 @@ class ElasticNet:
         return ElasticNet(np.where(np.isinf(self.l1), np.inf, penalty * self.l1), penalty * self.l2)
 
     def __call__(self, point: Floats) -> float:
-        used = np.flatnonzero(point)
+        used = np.flatnonzero(point != 0)
         return float(self.l1[used] @ np.abs(point[used]) + self.l2[used] @ point[used] ** 2 / 2)
 
 

@@ -40,7 +40,9 @@ class Ridges:
         highest = np.log(self._by_group(ratios) / _LEAST_FREEDOM)
         lowest = np.log(_LEAST_FREEDOM / self._by_group(1 / ratios))
         members = (self.groups[:, None] == np.arange(len(highest))) * 1.0
-        logs = np.clip(highest + np.log(_LEAST_FREEDOM / 300) if start is None else start, lowest, highest)
+        # From the rough side: beyond the best multiplier the criterion may have long, level stretches.
+        middle = np.log([np.median(ratios[own > 0]) for own in members.T])
+        logs = np.clip(middle if start is None else start, lowest, highest)
         inverse, point, volume = self._solved(logs)
         for _ in range(_MOST_STEPS):
             scale = dispersion(float(self.total - self.products @ point))

@@ -157,7 +157,8 @@ def _attempt(
         table = used = source.open(columns or source.columns[:1], workspace, recipe.intent)
         with driver.resuming(checkpoint, table):
             if thinning:
-                used, left_out = driver.run(thinning.draw(table, columns, recipe.outcome, workspace))
+                labelled = recipe.outcome in recipe.factors(table.schema)
+                used, left_out = driver.run(thinning.draw(table, columns, recipe.outcome, labelled, workspace))
             (fitted, uncertainty), *others = [
                 driver.run(_plan(one, used, procedure, workspace, options.seed))
                 for one, procedure in zip(recipes, procedures, strict=True)

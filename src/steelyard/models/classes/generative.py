@@ -9,13 +9,15 @@ import numpy as np
 from scipy import sparse
 
 from steelyard.contracts.arrays import Floats
-from steelyard.contracts.errors import SteelyardError, quoted
+from steelyard.contracts.errors import SteelyardError, quoted, too_large
 from steelyard.contracts.plan import Plan, summarise, together
 from steelyard.contracts.source import Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.columns import Coefficients
 from steelyard.design.design import Design
 from steelyard.design.rows import Encoder, Roles
+from steelyard.design.survey import Survey
+from steelyard.design.variables import Variable
 from steelyard.models.classes.predictor import by_class
 from steelyard.models.classes.survey import class_sums, labels_of, settle_columns, with_only
 from steelyard.models.contract import Capabilities, Fitted, Gatherer
@@ -25,8 +27,12 @@ from steelyard.models.glm.preparation import prepare
 from steelyard.models.glm.recipe import GLMRecipe
 
 _CAPABILITIES = Capabilities(("auto", "none"), ("frequency_weights", "sampling_weights"), False, intervals=False)
-# Of a column's variance over all classes: the least that it may have within one.
+# The least variance within classes, of a column or a mix of them, as a share of that over all rows.
 _LEAST_VARIANCE = 1e-9
+_FLAT = 1e150
+_FLOORED = (
+    "Some number hardly varies within a class, and so outweighs every other term. Remove it, or write C() round it."
+)
 MOST_DISCRIMINATED = 4000
 
 
@@ -63,13 +69,13 @@ class NaiveBayes:
         return recipe
 
 
-def _fitted(recipe: GLMRecipe, title: str, encoder: Encoder, census: Census, **more: Any) -> Fitted:
+def _fitted(recipe: GLMRecipe, title: str, encoder: Encoder, census: Census, floored: bool, **more: Any) -> Fitted:
     return Fitted(
         title=f"{title}: {recipe.shown}",
         statistics={"classes": len(labels_of(encoder).values)},
         rows_used=census.stored_rows,
         dropped=dict(census.dropped),
-        notes=recipe.notes(encoder, more["coefficients"]),
+        notes=recipe.notes(encoder, more["coefficients"]) + [_FLOORED] * floored,
         **more,
     )
 
@@ -79,7 +85,9 @@ class _Bayes(GLMRecipe):
     smoothing: float
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]:
-        prepared = yield from prepare(self, table, gatherer, workspace, False, False)
+        variables = yield from together([_as_factor_if_binary(one, table) for one in self.formula.variables])
+        recipe = replace(self, formula=replace(self.formula, variables=tuple(variables)))
+        prepared = yield from prepare(recipe, table, gatherer, workspace, False, False)
         encoder, layout = prepared.encoder, prepared.encoder.design.columns.layout
         view = replace(encoder.view, row_bytes=None)
         counting = summarise(view, partial(Census, layout, self.family), "Adding up the classes")
@@ -91,7 +99,7 @@ class _Bayes(GLMRecipe):
         chances = np.ones(sums.shape)
         chances[:, 0] = sums[:, 0] / sums[:, 0].sum()
         for own in encoder.design.columns.runs.values():
-            counts = sums[:, own] + self.smoothing
+            counts = sums[:, own] * (census.rows / census.weight) + self.smoothing
             totals = counts @ census.occupied[own]
             chances[:, own] = np.where(census.occupied[own], counts / totals[:, None], 1.0)
         named, values = _parameters(encoder.design, census, chances, bells)
@@ -101,6 +109,7 @@ class _Bayes(GLMRecipe):
             "Naive Bayes",
             encoder,
             census,
+            bool((bells[1].min(0) ** 2 < 1e3 * _LEAST_VARIANCE * (bells[1].max(0) ** 2 + bells[0].var(0))).any()),
             predictor=self.classifier(encoder, census.occupied, np.log(chances), bells=bells),
             coefficients=by_class(named, labels_of(encoder).values, places),
             estimates=values.ravel(),
@@ -109,16 +118,27 @@ class _Bayes(GLMRecipe):
         )
 
 
+def _as_factor_if_binary(variable: Variable, table: Table) -> Plan[Variable]:
+    """A normal curve for a rare flag would be so narrow in a class that lacks it as to outweigh all else."""
+    if not variable.is_plain or variable.expression.learned_calls:
+        return variable
+    if variable.expression.compile(table.schema).kind not in ("boolean", "integer"):
+        return variable
+    return replace(
+        variable, categorical=not (yield from Survey(table, None).distinct(variable.expression, 2)).overflowed
+    )
+
+
 def _bells(sums: Floats, squares: Floats) -> Floats:
     """A column that never varies, as the constant does not, is given the same bell in every class."""
     weights = sums[:, :1]
     means, mean = sums / weights, sums.sum(0) / weights.sum()
     whole = squares.sum(0) / weights.sum() - mean * mean
     if not np.isfinite(whole).all():
-        raise SteelyardError("Some values are too large to square. Rescale any column beyond 1e150.")
+        raise too_large()
     varies = whole > 1e-12 * mean * mean
     variances = np.maximum(squares / weights - means * means, _LEAST_VARIANCE * whole)
-    return np.array([np.where(varies, means, mean), np.where(varies, np.sqrt(variances), np.inf)]).clip(max=1e150)
+    return np.array([np.where(varies, means, mean), np.where(varies, np.sqrt(variances), _FLAT)])
 
 
 def _parameters(design: Design, census: Census, chances: Floats, bells: Floats) -> tuple[Coefficients, Floats]:
@@ -127,7 +147,7 @@ def _parameters(design: Design, census: Census, chances: Floats, bells: Floats) 
     for place, one in enumerate(columns.dense[1:], 1):
         name = columns.variables[one.numbers[0][0]].name
         names, terms = [*names, f"mean of {name}", f"sd of {name}"], [*terms, name, name]
-        values += [bells[0, :, [place]].T + design.shifts[place], (bells[1, :, [place]].T % 1e150)]
+        values += [bells[0, :, [place]].T + design.shifts[place], np.where(bells[1] < _FLAT, bells[1], 0)[:, [place]]]
     for index, own in columns.runs.items():
         variable, seen = columns.variables[index], np.flatnonzero(census.occupied[own])
         names += [f"{variable.name}[{variable.labels[at]}]" for at in seen.tolist()]
@@ -182,6 +202,7 @@ class _Discriminant(GLMRecipe):
             "Linear discriminant analysis",
             search.encoder,
             census,
+            bool(sizes.min(initial=1) < _LEAST_VARIANCE),
             predictor=self.classifier(search.encoder, census.occupied, lines),
             coefficients=by_class(search.coefficients, labels, places),
             estimates=lines[1:].ravel(),

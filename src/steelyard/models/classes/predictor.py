@@ -37,6 +37,10 @@ class ClassPredictor(Scorer):
     @property
     def leanings(self) -> dict[str | None, Floats]:
         others = (self.lines.sum(0) - self.lines) / (len(self.lines) - 1)
+        if self.bells is not None:
+            # These lines are logarithms of chances, the first of them the class's own. The rest are pooled.
+            priors, chances = np.exp(self.lines[:, :1]), np.exp(self.lines)
+            others = np.log((1 - np.eye(len(priors))) @ (priors * chances) / (1 - priors))
         return dict(zip(map(str, self.classes.values), self.lines - others * self.calibrated, strict=True))
 
     def _forecast(

@@ -1,6 +1,6 @@
 """`sy.GLM`: its options, and the plan that fits it."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from numbers import Real
 from typing import Any, ClassVar
 
@@ -110,6 +110,11 @@ class GLM:
         return _Recipe(
             **vars(parsed), estimates_theta=isinstance(parsed.family, NegativeBinomial) and self.theta is None
         )
+
+
+def glm_options(model: object) -> dict[str, Any]:
+    """Those that another model has borrowed."""
+    return {field.name: getattr(model, field.name) for field in fields(GLM)[1:] if hasattr(model, field.name)}
 
 
 @dataclass(frozen=True)

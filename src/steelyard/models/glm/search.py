@@ -141,8 +141,11 @@ class Search:
         columns, outcome = self.encoder.design.columns, self.encoder.outcome.name
         census.check(outcome, sum(self.encoder.table.part_rows))
         self.coefficients = columns.coefficients(census.occupied)
-        if len(self.coefficients.names) > census.rows:
+        if self._unpenalised() > census.rows:
             raise too_many_coefficients(len(self.coefficients.names), census.rows, columns.widths)
+
+    def _unpenalised(self) -> int:
+        return len(self.coefficients.names)
 
     def _check_finite(self, evaluation: Evaluation) -> None:
         if not np.isfinite(objective(evaluation)):
@@ -281,6 +284,6 @@ def too_many_coefficients(count: int, rows: float, widths: dict[str, int]) -> St
     widest = max(widths, key=lambda name: widths[name])
     blame = f", {widths[widest]:,} of them for {quoted(widest)}" if widths[widest] > 2 else ""
     return SteelyardError(
-        f"There are only {counted(rows, 'usable row')} for {count:,} coefficients{blame}. "
+        f"The data has only {counted(rows, 'usable row')} for {count:,} coefficients{blame}. "
         "Use fewer terms, or a penalised model such as the lasso, sy.Lasso."
     )

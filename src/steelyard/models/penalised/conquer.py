@@ -23,7 +23,8 @@ from steelyard.design.variables import Variable
 from steelyard.models.contract import Capabilities, Fitted, Gatherer
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.evaluation import Evaluation, Probe, State
-from steelyard.models.glm.families import Family
+from steelyard.models.glm.families import Family, Tweedie
+from steelyard.models.glm.model import glm_options
 from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.penalised.lasso import Lasso
 from steelyard.models.penalised.path import Path
@@ -34,7 +35,8 @@ from steelyard.summaries.gram import Gram
 from steelyard.summaries.partition import MOST_SHARDS, FramePartition, Store
 
 MOST_COLUMNS = 3000
-_SUBSETS, _VALUES_A_SUBSET = 10, 6_000_000
+_SUBSETS, _ROWS_A_SUBSET, _VALUES_A_SUBSET = 10, 5000, 6_000_000
+_ROWS_A_COEFFICIENT = 50
 _MOST_THRESHOLDS = 40
 _STEPS, _LEAST_SHARE = 16, 3e-3
 
@@ -48,7 +50,7 @@ class SplitAndConquer:
 
     Args:
         formula, family, link, offset, exposure, power, theta: As for `sy.Lasso`.
-        subsets: How many. By default 10, or as many more as keep each to about 50 MB.
+        subsets: How many. By default 10; fewer with under 50,000 rows, and more where each would exceed 50 MB.
         votes: How many must choose a column. By default, the number that gives the least BIC.
         penalty: For each subset's lasso. By default each chooses its own, by BIC.
 
@@ -81,13 +83,17 @@ class SplitAndConquer:
                 object.__setattr__(self, name, require_whole(name, given, least, MOST_SHARDS))
 
     def _lasso(self) -> Lasso:
-        options = {name: getattr(self, name) for name in ("family", "link", "offset", "exposure", "power", "theta")}
+        options = glm_options(self)
         lasso = _Coarse(self.formula, penalty=self.penalty, folds=2, steps=_STEPS, frequencies=False, **options)
         return replace(lasso, rule="bic") if lasso.chooses else lasso
 
     def recipe(self, source: Source, roles: Roles) -> "_Recipe":
         lasso = self._lasso()
         checked = lasso.recipe(source, roles)
+        if isinstance(checked.family, Tweedie) and lasso.chooses:
+            raise SteelyardError(
+                "Tweedie has no likelihood, and so no BIC for a subset to choose by. Give one penalty=."
+            )
         if checked.family.coupled:
             raise SteelyardError("SplitAndConquer has no multinomial family. Use sy.Lasso.")
         return _Recipe.parse(self, checked.family, source, checked.roles, options=self, lasso=lasso)
@@ -127,7 +133,8 @@ class _Recipe(GLMRecipe):
         columns, rows = Columns(tuple(variables), self.formula.terms), sum(table.part_rows)
         if (width := sum(columns.widths.values())) > MOST_COLUMNS:
             raise SteelyardError(f"SplitAndConquer takes up to {MOST_COLUMNS:,} columns, not {width:,}. Use sy.Lasso.")
-        count = self.options.subsets or min(max(rows * len(self.columns) // _VALUES_A_SUBSET, _SUBSETS), MOST_SHARDS)
+        usual = max(rows * len(self.columns) // _VALUES_A_SUBSET, min(rows // _ROWS_A_SUBSET, _SUBSETS), 2)
+        count = self.options.subsets or min(usual, MOST_SHARDS)
         if (self.options.votes or 0) > count:
             raise SteelyardError(f"votes={self.options.votes} is more than the {count:,} subsets.")
         encoder, centre = self.encoder(table, Design.unshifted(columns), outcome), np.zeros(columns.layout.width)
@@ -161,7 +168,8 @@ class _Recipe(GLMRecipe):
                     Selection(self.lasso, self, table, Folds(2, {}, table.schema, 0), workspace).plan(variables)
                 )
         except SteelyardError as error:
-            raise SteelyardError(f"In one of the {shards.shards:,} subsets: {error} Or use fewer subsets.") from None
+            cause = str(error).removesuffix(" Use another rule.")
+            raise SteelyardError(f"In one of the {shards.shards:,} subsets: {cause} Use fewer, or sy.Lasso.") from None
         point = fitted.basis @ fitted.estimates
         report.votes += point != 0
         point[0] += point[: design.columns.layout.dense] @ design.shifts[: design.columns.layout.dense]
@@ -200,7 +208,12 @@ class _Recipe(GLMRecipe):
         chosen = int(np.argmax(thresholds == given) if given else np.argmin(measures["bic"].round(6)))
         means = gram.times(np.eye(1, len(centre))[0]) / gram.diagonal[0]
         scales = np.sqrt(np.maximum(gram.diagonal / gram.diagonal[0] - means**2, 0))[columns]
-        how = f"of {count:,} subsets, {'as given' if given else 'chosen by BIC'}"
+        how = f"{'as given' if given else 'chosen by BIC'}, from {count:,} subsets"
+        notes, exact = self.notes(encoder, coefficients), self.family.is_linear
+        if not exact and census.stored_rows - census.cells[0, 1:].max() < _ROWS_A_COEFFICIENT * count * df[chosen]:
+            notes.append("The subsets have too few rows or events for their quadratics to be true. Use sy.Lasso.")
+        # Beyond least squares, the deviance is only that of the quadratics.
+        shown = [name for name in measures if exact or name not in ("deviance", "bic")]
         by_threshold = sparse.csr_array((basis @ (lines + centre).T)[columns].T)
         return Fitted(
             title=f"{self.family.title}, split and conquer: {self.shown}",
@@ -209,9 +222,9 @@ class _Recipe(GLMRecipe):
             estimates=lines[chosen] + centre,
             basis=basis,
             withheld={},
-            statistics={"subsets": count, **{name: float(line[chosen]) for name, line in measures.items()}},
+            statistics={"subsets": count, **{name: float(measures[name][chosen]) for name in shown}},
             rows_used=census.stored_rows,
             dropped=dict(census.dropped),
-            notes=self.notes(encoder, coefficients),
+            notes=notes,
             detail=Path(measures, by_threshold, scales, chosen, "bic", how, report.votes[columns] / count),
         )

@@ -84,8 +84,8 @@ class Descending(Kept):
         self.rescale(found, cells)
         return found, (yield from self._slopes(found.coefficients.toarray(), cells[None]))[1][0]
 
-    def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
-        sets, parts, last = np.ones((1, self.dealt.folds.cells), bool), [null.first(0)], null
+    def whole_path(self, penalties: Floats, null: Trained, cut: bool, start: Trained) -> Plan[Trained]:
+        sets, parts, last = np.ones((1, self.dealt.folds.cells), bool), [null.first(0)], start.with_last_only()
         net = self.net(sets[0])
         for penalty in penalties:
             (last,) = yield from self._fit(sets, [net.times(penalty)], last.coefficients.toarray(), _TOLERANCE)

@@ -78,6 +78,8 @@ class Fitter(ABC):
     scale = 1.0
     """The null model's mean deviance, once it is known."""
     looseness = 1.0
+    exacting = False
+    """Whether the penalties are the user's own, and so worth every digit where that is cheap."""
     shortfall: str | None = None
     """Why a path ended early, if it was not for lack of convergence."""
 
@@ -112,6 +114,11 @@ class Fitter(ABC):
             self.scale = self.cells.squares.sum() / self.spread.weights.sum() or 1.0
         return rest[-1] if rest else None
 
+    @property
+    def staged(self) -> bool:
+        """Whether the far end of a path is dear enough to be left, once it is seen to be no use."""
+        return self.family.coupled
+
     def close(self) -> None:  # noqa: B027
         """Let go of any rows that it has kept."""
 
@@ -136,8 +143,8 @@ class Fitter(ABC):
         """Only the last penalty's coefficients are kept for each. `guide` may have a start for every penalty."""
 
     @abstractmethod
-    def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
-        """On all the cells. If `cut`, it may end once nothing is left to explain."""
+    def whole_path(self, penalties: Floats, null: Trained, cut: bool, start: Trained) -> Plan[Trained]:
+        """On all the cells, from the last fit of `start`. If `cut`, it may end once nothing is left to explain."""
 
     def net(self, cells: Flags) -> ElasticNet:
         if not self.family.is_linear:

@@ -120,7 +120,7 @@ class Held(Kept):
     @property
     def _cheap(self) -> bool:
         rest = self._x.rest
-        return rest.nnz + rest.shape[0] * (self.columns - rest.shape[1]) <= _CHEAP_ENTRIES
+        return self.exacting and rest.nnz + rest.shape[0] * (self.columns - rest.shape[1]) <= _CHEAP_ENTRIES
 
     def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:
         start = self.start.reshape(self.family.outputs, -1)[:, : self.layout.width]
@@ -134,11 +134,11 @@ class Held(Kept):
         self._steepness = np.abs(np.hstack(slopes)).max(0)
         return fit.widened(np.arange(self.layout.width), self.columns), np.hstack(slopes).ravel()
 
-    def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
+    def whole_path(self, penalties: Floats, null: Trained, cut: bool, start: Trained) -> Plan[Trained]:
         cells, constant = np.ones(self.dealt.folds.cells, bool), self.cells.constants.sum()
         enough = (1 - SATURATED) * (null.deviance[0] + constant) - constant if cut else -np.inf
         tolerance = _CHEAP_TOLERANCE if self._cheap else _TOLERANCE
-        (walk,) = yield from self._walk([cells], penalties, null.coefficients, tolerance, enough)
+        (walk,) = yield from self._walk([cells], penalties, start.coefficients[-1:], tolerance, enough)
         if len(walk.found) < len(penalties) and not cut:
             raise self.unconverged(penalties[len(walk.found)])
         return Trained.joined([null.first(0), *walk.found])

@@ -50,6 +50,7 @@ class _Shelf:
 class Kept(Fitter):
     store: Store
     packed: list[Packed]
+    staged = True
 
     def survey(self) -> Plan[None]:
         self.store = Store(self.workspace)

@@ -13,7 +13,7 @@ from steelyard.contracts.source import Source
 from steelyard.design.rows import Roles
 from steelyard.models.contract import Capabilities
 from steelyard.models.glm.families import NegativeBinomial
-from steelyard.models.glm.model import GLM
+from steelyard.models.glm.model import GLM, glm_options
 from steelyard.models.penalised.choosing import Choosing, checked_penalty
 from steelyard.models.penalised.fitter import Fitter
 from steelyard.models.penalised.selection import CAPABILITIES, PathRecipe
@@ -106,8 +106,7 @@ class Lasso(Choosing):
         return steepest * (1 + 1e-9) * np.geomspace(1, least, steps)
 
     def _glm(self) -> GLM:
-        options = {name: getattr(self, name) for name in ("family", "link", "offset", "exposure", "power", "theta")}
-        return GLM(self.formula, **options)
+        return GLM(self.formula, **glm_options(self))
 
     def recipe(self, source: Source, roles: Roles) -> PathRecipe:
         recipe = self._glm().parsed(source, self._roles(source, roles), self)

@@ -36,6 +36,7 @@ CAPABILITIES = Capabilities(
     plots=("path", "error", "coefficients"),
 )
 _PAIRS_OF_HALVES = 10
+_STAGES, _LEVEL = 12, 1e-3
 # A log odds or log rate this large is on its way to infinity. A standard error this near its mean is one fold's doing.
 _RUNAWAY, _DOMINANT = 13.0, 0.9
 _RULES = {"min": "the least error", "1se": "the largest within a standard error of the least error"}
@@ -50,7 +51,7 @@ class PathRecipe(GLMRecipe):
             raise SteelyardError(f"{type(self.choosing).__name__} needs its intercept. Remove the - 1 or + 0.")
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]:
-        recipe, bulk = yield from with_bulk(self, table, workspace)
+        recipe, bulk = yield from with_bulk(self, self.choosing.free_terms, table, workspace)
         table = bulk.without_gaps(table) if bulk else table
         folds = Folds(self.choosing.folds, self.roles, table.schema, seed)
         folds, variables = yield from together([folds.learn(table), learn_variables(recipe, table)])
@@ -84,13 +85,13 @@ class Selection:
         self._everything, given = np.ones(self.folds.cells, bool), self.model.given
         null, downhill = yield from self._null()
         penalties = self.model.ladder(whole, downhill) if given is None else np.unique(given)[::-1]
-        found = yield from whole.whole_path(penalties, null, cut=given is None)
+        found, losses = yield from self._descend(penalties, null)
         if not len(found.df):
             raise SteelyardError(whole.shortfall or "The fit did not converge at any penalty. Look for extreme values.")
         measures = {self.model.axis: penalties[: len(found.df)], **self._criteria(found, null)}
         statistics: dict[str, float | None] = {}
         if self.model.cross_validates:
-            scorer, splits, inner = yield from self._validate(measures[self.model.axis], found.coefficients)
+            scorer, (splits, inner) = Scorer(losses, whole.spread.weights, len(found.df)), self._validation()
             measures["cv_error"], measures["cv_std_error"] = scorer.curve(splits)
             chosen = choose(measures["cv_error"], measures["cv_std_error"], self.model.rule)
             if self.model.nested:
@@ -153,27 +154,47 @@ class Selection:
     def _splits(self, among: Flags) -> list[Split]:
         return self.folds.training(among & (self._whole.spread.weights > 0))
 
-    def _validate(
-        self, penalties: Floats, guide: sparse.csr_array
-    ) -> Plan[tuple[Scorer, list[Split], list[list[Split]]]]:
+    def _validation(self) -> tuple[list[Split], list[list[Split]]]:
+        """The splits; and if they are nested, each one's own."""
         splits = self._splits(self._everything)
         if len(splits) < LEAST_FOLDS or self._whole.cells.census.rows < 3:
             raise SteelyardError(
                 f"There are too few rows, clusters or times for {counted(self.folds.count, 'fold')}. Give fewer "
                 "folds, or one penalty."
             )
-        inner = [self._splits(cells) for cells, _ in splits] if self.model.nested else []
+        return splits, [self._splits(cells) for cells, _ in splits] if self.model.nested else []
+
+    def _descend(self, penalties: Floats, null: Trained) -> Plan[tuple[Trained, dict[bytes, Floats]]]:
+        """The path on all the rows, and each training set's deviances along it. A default one may go in stages."""
+        whole, cut, losses = self._whole, self.model.given is None, dict[bytes, Floats]()
+        if not self.model.cross_validates:
+            return (yield from whole.whole_path(penalties, null, cut, null)), losses
+        splits, inner = self._validation()
         sets = list({cells.tobytes(): cells for own in (splits, *inner) for cells, _ in own}.values())
+        staged = cut and whole.staged and not inner and not any(map(_is_learned, self.recipe.formula.variables))
+        size, found = max(len(penalties) // _STAGES, 2) if staged else len(penalties), null.first(0)
+        for first in range(0, len(penalties), size):
+            part = yield from whole.whole_path(penalties[first : first + size], null, cut, found if first else null)
+            if not len(part.df):
+                break
+            paths = yield from self._paths(sets, penalties[first : first + len(part.df)], part.coefficients)
+            found = Trained.joined([found, part])
+            for cells, path in zip(sets, paths, strict=True):
+                earlier = losses.get(cells.tobytes(), path.by_cell[:0])
+                losses[cells.tobytes()] = np.vstack([earlier, path.by_cell + whole.cells.constants])
+            errors = Scorer(losses, whole.spread.weights, len(found.df)).curve(splits)[0]
+            if len(part.df) < size or np.isnan(errors[-1]) or _has_turned(errors, size):
+                break
+        return found, losses
+
+    def _paths(self, sets: list[Flags], penalties: Floats, guide: sparse.csr_array) -> Plan[list[Trained]]:
         if any(map(_is_learned, self.recipe.formula.variables)):
             # Fits that keep their rows would each hold a copy.
             paths, step = [], 1 if isinstance(self._whole, Kept) else self.folds.cells
             for some in (sets[first : first + step] for first in range(0, len(sets), step)):
                 paths += yield from together([self._relearned(cells, penalties) for cells in some])
-        else:
-            paths = yield from self._whole.paths(sets, penalties, guide)
-        constants = self._whole.cells.constants
-        losses = {cells.tobytes(): path.by_cell + constants for cells, path in zip(sets, paths, strict=True)}
-        return Scorer(losses, self._whole.spread.weights, len(penalties)), splits, inner
+            return paths
+        return (yield from self._whole.paths(sets, penalties, guide))
 
     def _relearned(self, cells: Flags, penalties: Floats) -> Plan[Trained]:
         """With knots, centres and imputed means from the training rows alone. Levels are only names."""
@@ -243,6 +264,12 @@ class Selection:
             else "row"
         )
         return f"{_RULES[model.rule]} in {len(self._splits(self._everything))} folds by {by}"
+
+
+def _has_turned(errors: Floats, stage: int) -> bool:
+    """Whether the error, having fallen, has for a whole stage risen or as good as stood still."""
+    gained = errors[0] - errors.min()
+    return len(errors) > stage and errors[:-stage].min() - errors.min() < _LEVEL * gained
 
 
 def _cautions(measures: dict[str, Floats], criterion: str, chosen: int) -> list[str]:

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from steelyard.contracts.arrays import Floats
-from steelyard.contracts.errors import SteelyardError, quoted, suggestion
+from steelyard.contracts.errors import SteelyardError, quoted, suggestion, too_large
 from steelyard.contracts.plan import Plan, peek
 from steelyard.contracts.source import Table
 from steelyard.contracts.workspace import Workspace
@@ -37,14 +37,16 @@ from steelyard.models.penalised.streamed import NARROW, Streamed
 from steelyard.models.penalised.sums import FromSums, fits_in_sums
 
 _MOST_COEFFICIENTS = 30_000_000
-_LEAST_HELD_COLUMNS = 200
+_LEAST_HELD_COLUMNS, _FEW_CLASSES = 200, 10
 
 
-def with_bulk(recipe: GLMRecipe, table: Table, workspace: Workspace) -> Plan[tuple[GLMRecipe, Bulk | None]]:
+def with_bulk(
+    recipe: GLMRecipe, named: Sequence[str], table: Table, workspace: Workspace
+) -> Plan[tuple[GLMRecipe, Bulk | None]]:
     """Only plain numbers stay in the bulk, and only where the rows are too few to be worth X'WX."""
     names, rows, schema = recipe.formula.bulk, sum(table.part_rows), table.schema
     plain = {dtype: dtype.is_float() or dtype.is_integer() for dtype in {schema[name] for name in names}}
-    odd = [name for name in names if not plain[schema[name]]]
+    odd = [name for name in names if not plain[schema[name]] or name in named]
     tall = rows > len(names) and len(names) + len(recipe.formula.terms) <= MOST_COEFFICIENTS
     formula = recipe.formula.expanded(names if tall else odd)
     if formula.bulk and rows * _LEAST_HELD_COLUMNS > entries_allowed(workspace):
@@ -98,7 +100,7 @@ class Setting:
             intercept = 0.0 if isinstance(family, ClassLoss) else null_intercept(glimpse, family)
         kind = usual_fitter(encoder, family, folds.cells, entries_allowed(workspace), bool(bulk))
         fitter = model.fitter(kind)(Dealt(encoder, folds), family, intercept, workspace, bulk)
-        fitter.looseness = model.looseness
+        fitter.looseness, fitter.exacting = model.looseness, model.given is not None
         yield from fitter.survey()
         census = fitter.cells.census
         census.dropped.update(bulk.dropped if bulk else {})
@@ -106,8 +108,12 @@ class Setting:
         if isinstance(family, ClassLoss) and (fewer := with_only(encoder, fitter.cells.classes > 0)) is not encoder:
             fitter.close()
             return (yield from cls.surveyed(model, recipe, [fewer.outcome, *others], folds, tables, workspace, bulk))
+        if family.outputs > max(census.rows / 3, _FEW_CLASSES):
+            raise SteelyardError(
+                f"{quoted(outcome.name)} has {family.outputs:,} classes in {census.rows:,.0f} rows. Merge them."
+            )
         if not np.isfinite(fitter.spread.squares.sum() + fitter.cells.squares.sum()):
-            raise SteelyardError("Some values are too large to square. Rescale any column beyond 1e150.")
+            raise too_large()
         own, names = columns.coefficients(census.occupied), list(recipe.formula.bulk)
         places = np.append(own.columns, np.arange(columns.layout.width, fitter.columns))
         setting = cls(recipe, fitter, replace(own, names=own.names + names, terms=own.terms + names, columns=places))
@@ -121,13 +127,14 @@ class Setting:
         fitter.terms[coefficients.columns] = [terms[term] for term in coefficients.terms]
         free = []
         for text in model.free_terms:
-            if (term := find_term(text, list(terms))) is None or term in self.recipe.formula.bulk:
-                known = [term for term in terms if term not in set(self.recipe.formula.bulk)]
+            if (term := find_term(text, list(terms))) is None:
                 raise SteelyardError(
-                    f"The formula names no term {quoted(text)} to leave unpenalised. {suggestion(text, known)}"
+                    f"The formula has no term {quoted(text)} to leave unpenalised. {suggestion(text, terms)}"
                 )
             free.append(terms[term])
         penalised = ~np.isin(fitter.terms[coefficients.columns[1:]], free)
+        if not penalised.any() and columns.hashed:
+            raise SteelyardError("There is no term to penalise: no usable row has a word.")
         if not penalised.any():
             raise SteelyardError("There is no term to penalise. Use sy.GLM for a fit without a penalty.")
         factors = np.full(fitter.columns, np.inf)

@@ -1,6 +1,8 @@
 """`sy.Stepwise`: forward selection for least squares, from the sums that a lasso gathers."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
+from math import prod
 from typing import ClassVar
 
 import numpy as np
@@ -70,6 +72,8 @@ class Stepwise(Choosing):
 @dataclass(frozen=True, eq=False)
 class _Steps(Sums):
     terms: Indices
+    inputs: Sequence[frozenset[int]]
+    """The variables in each column."""
     rows_a_weight: float
 
     def path(self, cells: Flags, net: ElasticNet, penalties: Floats, whole: bool) -> Trained:
@@ -79,10 +83,15 @@ class _Steps(Sums):
         left.add(np.flatnonzero(net.l1 == 0)[1:])
         open_ = np.isfinite(net.l1) & (net.l1 > 0)
         waiting = [np.flatnonzero(open_ & (self.terms == term)) for term in np.unique(self.terms[open_])]
+        inputs = [frozenset[int]().union(*(self.inputs[at] for at in columns.tolist())) for columns in waiting]
         rows, taken, points = self.squares[cells, 0, 0].sum() * self.rows_a_weight, 0, []
         for wanted in np.nan_to_num(penalties, posinf=0):
             while taken < wanted and waiting:
-                left.add(waiting.pop(int(np.argmax(left.gains(waiting, 2 / rows)))))
+                # An interaction waits for its parts, without which it would depend on the reference level.
+                held_back = [len(own) > 1 and any(other < own for other in inputs) for own in inputs]
+                place = int(np.nanargmax(np.where(held_back, np.nan, left.gains(waiting, 2 / rows)).clip(-1e300)))
+                left.add(waiting.pop(place))
+                del inputs[place]
                 taken += 1
             points.append(left.coefficients())
             points[-1][0] = downhill[0] - quadratic.means @ points[-1]
@@ -123,5 +132,10 @@ class _Remainder:
 
 class _Forward(FromSums):
     def _finished(self, sums: Sums) -> Sums:
-        census = self.cells.census
-        return _Steps(**vars(sums), terms=self.terms, rows_a_weight=census.rows / (census.weight or 1))
+        census, columns = self.cells.census, self.dealt.encoder.design.columns
+        inputs = [
+            frozenset([*one.factors, *(index for index, _ in one.numbers)])
+            for one in columns.dense + columns.slots
+            for _ in range(prod(columns.shape(one)))
+        ]
+        return _Steps(**vars(sums), terms=self.terms, inputs=inputs, rows_a_weight=census.rows / (census.weight or 1))

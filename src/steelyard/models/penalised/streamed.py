@@ -80,17 +80,17 @@ class Streamed(Fitter):
         working = np.union1d([0], np.flatnonzero(self._in_any(model.point != 0)))
         return found, (yield from Wave(self, working, self.scale).gradients([model]))[0]
 
-    def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
-        cells, last, parts = np.ones(self.dealt.folds.cells, bool), null.line(0), []
+    def whole_path(self, penalties: Floats, null: Trained, cut: bool, start: Trained) -> Plan[Trained]:
+        cells, last, parts = np.ones(self.dealt.folds.cells, bool), start.line(-1), []
         net, size = self.net(cells), len(penalties) if self._narrow else _WAVE_PENALTIES
-        for start in range(0, len(penalties), size):
-            models = [Model(cells, net.times(penalty), last) for penalty in penalties[start : start + size]]
+        for first in range(0, len(penalties), size):
+            models = [Model(cells, net.times(penalty), last) for penalty in penalties[first : first + size]]
             yield from self._solve(models, _TOLERANCE * self.looseness)
             if self._narrow:
                 self._hessians = {penalty: model.quadratic for penalty, model in zip(penalties, models, strict=True)}
             parts.append(found := _trained(models))
             if len(found.df) < len(models) and not cut:
-                raise self.unconverged(penalties[start + len(found.df)])
+                raise self.unconverged(penalties[first + len(found.df)])
             parts[-1] = self.unsaturated(found, null, cut)
             if parts[-1] is not found or len(found.df) < len(models):
                 break

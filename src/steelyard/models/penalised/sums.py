@@ -118,7 +118,7 @@ class FromSums(Fitter):
         work = [partial(self.sums.path, cells, self.net(cells), penalties, False) for cells in sets]
         return map_tasks(work, "Fitting the folds")
 
-    def whole_path(self, penalties: Floats, null: Trained, cut: bool) -> Plan[Trained]:
+    def whole_path(self, penalties: Floats, null: Trained, cut: bool, start: Trained) -> Plan[Trained]:
         yield from ()
         cells = np.ones(self.dealt.folds.cells, bool)
         return self.unsaturated(self.sums.path(cells, self.net(cells), penalties, True), null, cut)

@@ -1,7 +1,7 @@
 """`sy.Huber`: Newton's method on the coefficients and the scale together, in which Huber's loss is convex."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Real
 from typing import ClassVar, Self
@@ -183,7 +183,7 @@ class _Recipe(GLMRecipe):
         solution, error = yield from together(
             [finishing, summarise(view, partial(_ScaleError, point, mean_square), "")]
         )
-        return Solution(**vars(solution) | {"extra_meat": error.meat()})
+        return replace(solution, extra_meat=error.meat())
 
     def _search(self, fitting: Fitting, wanted_squares: float) -> Plan[_Point]:
         search, layout = fitting.search, fitting.squares.gram.layout

@@ -30,7 +30,9 @@ _MOST_ROUNDS = 100
 _TOLERANCE = 1e-7
 # A row's bandwidth is that of a sample of this many times the rows behind its fit.
 _POOLED = 4
-_LEAST_EXPECTED = 3.7
+# A parabola must be this much wider to smooth as much as a flat window.
+_AS_UNIFORM = 1.27
+_LEAST_EXPECTED, _LEAST_IN_A_LEVEL = 3.7, 2.0
 _TIED = (
     "many outcomes tie at their fitted quantile, so its error is unknown; "
     "for groups, sy.estimate('quantile(...)', by=...) allows for ties"
@@ -79,12 +81,19 @@ class _Recipe(GLMRecipe):
         fitting, share = (yield from Fitting.begun(self, table, gatherer, workspace, seed)), self.share
         held, scale = yield from self._solve(fitting)
         census, rank, layout = fitting.search.census, fitting.squares.rank, fitting.squares.gram.layout
-        kernel = _Kernel.of(held, share, census.rows, fitting, scale)
+        sizes = np.sqrt(fitting.squares.gram.diagonal / census.weight)
+        fitting.coefficients[np.abs(fitting.coefficients) * sizes < fitting.tie(scale) / 100] = 0.0
+        kernel = _Kernel.of(held, share, fitting, scale)
         found = yield from summarise(
             fitting.search.encoder.view, partial(_Density, layout, kernel), "Finding the density"
         )
         expected = census.rows * share * (1 - share)
         tied = found.tied - rank > np.sqrt(rank * expected) or not scale
+        search, few = fitting.search, expected < _LEAST_EXPECTED + rank / 2
+        # The variance of a level's coefficient in least squares is the inverse of the weight behind it.
+        behind = census.rows / census.weight / fitting.squares.inverse.variances(search.basis)
+        thin = search.encoder.design.columns.indicators & (behind * min(share, 1 - share) < _LEAST_IN_A_LEVEL)
+        doubted = search.coefficients.columns if tied or few else np.flatnonzero(thin)
         return (
             yield from fitting.solution(
                 f"Quantile regression ({share:g})",
@@ -92,7 +101,7 @@ class _Recipe(GLMRecipe):
                 kernel.scores,
                 share * (1 - share) * census.weight / found.gram.diagonal[0] * census.rows / census.population,
                 statistics={"loss": found.loss, "df_resid": census.rows - rank},
-                doubt=_TIED if tied else _TOO_FEW if expected < _LEAST_EXPECTED + rank / 2 else None,
+                doubts=dict.fromkeys(doubted.tolist(), _TIED if tied else _TOO_FEW),
             )
         )
 
@@ -131,6 +140,7 @@ class _Recipe(GLMRecipe):
 class _Kernel:
     """Powell's estimate of each row's density at its quantile, with Hall and Sheather's bandwidth.
 
+    The window lies between two quantiles of the residuals, so that it never reaches far into a crowd on one side.
     A row of high leverage, such as one of a rare level, gets the wider bandwidth of the few rows behind its fit.
     """
 
@@ -140,26 +150,29 @@ class _Kernel:
     inverse: Window
     sizes: Floats
     """Logarithms of numbers of rows."""
-    widths: Floats
+    ends: Floats
+    """For each, how far the window reaches below the fit and above it."""
 
     @classmethod
-    def of(cls, held: Held, share: float, rows: float, fitting: Fitting, scale: float) -> "_Kernel":
-        sizes, z = np.linspace(0, np.log(rows), 30), special.ndtri(share)
+    def of(cls, held: Held, share: float, fitting: Fitting, scale: float) -> "_Kernel":
+        census, z = fitting.search.census, special.ndtri(share)
+        sizes = np.linspace(0, np.log(census.rows), 30)
         reach = (1.96**2 * 1.5 * np.exp(-z * z) / (2 * np.pi) / (2 * z * z + 1) / np.exp(sizes)) ** (1 / 3)
-        reach = np.minimum(reach, 0.8 * min(share, 1 - share))
-        low, high = held.quantiles(held.gaps, np.array([share - reach, share + reach]))
-        # The standard deviation of a uniform kernel between the two.
-        widths = np.maximum((high - low) / 12**0.5, 1e-4 * scale or 1.0)
+        reach = np.minimum(_AS_UNIFORM * reach, 0.8 * min(share, 1 - share))
+        ends = np.abs(held.quantiles(held.gaps, np.array([share - reach, share + reach])))
+        # By the mean weight: a row's own may depend on its outcome.
+        sizes += np.log(census.weight / census.rows / _POOLED)
         inverse = fitting.squares.inverse.window
-        return cls(fitting.coefficients, share, fitting.tie(scale), inverse, sizes, widths)
+        return cls(
+            fitting.coefficients, share, fitting.tie(scale), inverse, sizes, np.maximum(ends, 1e-4 * scale or 1.0)
+        )
 
     def weigh(self, rows: Rows) -> tuple[Floats, Floats]:
         """The gaps, and the densities."""
-        gaps = residuals(rows, self.coefficients)
+        gaps, sizes = residuals(rows, self.coefficients), -np.log(rows.x.quadratic_forms(self.inverse))
         gaps[np.abs(gaps) <= self.tie] = 0.0
-        leverages = weighted(rows.x.quadratic_forms(self.inverse), rows.weights.each)
-        widths = np.interp(np.log(_POOLED / leverages), self.sizes, self.widths)
-        return gaps, np.exp(-np.minimum((gaps / widths) ** 2 / 2, 30)) / (np.sqrt(2 * np.pi) * widths)
+        below, above = (np.interp(sizes, self.sizes, end) for end in self.ends)
+        return gaps, 1.5 * np.maximum(1 - (gaps / np.where(gaps < 0, below, above)) ** 2, 1e-13) / (below + above)
 
     def scores(self, rows: Rows) -> Scores:
         (gaps, densities), each = self.weigh(rows), rows.weights.each

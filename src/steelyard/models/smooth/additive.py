@@ -97,6 +97,10 @@ class Smoothed(Search):
     def tolerance(self) -> float:
         return _TOLERANCE
 
+    def _unpenalised(self) -> int:
+        # With a few rows to spare, from which to judge the roughness.
+        return int(np.count_nonzero(self._costs[self.coefficients.columns] == 0)) + 3
+
     def _needs_rotation(self, evaluation: Evaluation) -> bool:
         return False
 

@@ -20,6 +20,8 @@ Binned = tuple[Rows, Floats, Codes]
 """With each row's x and bin."""
 LEAST_BINS = 5
 _LEAST_ROWS, _ENOUGH_ROWS = 3, 20
+# Cp's own cost of 2 often picks a span that is far too short (Kim and Gu, 2004).
+_FREEDOM_COST, _LEAST_WINDOW = 2.8, 30
 _SPANS = np.geomspace(1, 0.015, 14)
 
 
@@ -57,7 +59,8 @@ class Bins:
             np.cumsum(self.rows[order], 1) - self.rows[order] / 2,
         )
         reaches = np.array([np.interp(spans * self.rows.sum(), *own) for own in zip(halfway, ranked, strict=True)])
-        for reach in np.maximum(reaches.T, ranked[:, LEAST_BINS - 1] * 1.001)[:, :, None]:
+        # At its least a window holds just enough bins to interpolate.
+        for reach in np.maximum(reaches.T, ranked[:, degree + 1])[:, :, None]:
             gaps = offsets / reach
             kernel = np.maximum(1 - np.abs(gaps * gaps * gaps), 0)
             kernel *= kernel * kernel * self.weights
@@ -69,11 +72,12 @@ class Bins:
 
     def best_span(self) -> float:
         """By Mallows's Cp, for local lines. Local quadratics then have too little bias to spoil their band."""
+        spans = _SPANS[: max(np.count_nonzero(_SPANS * self.rows.sum() >= _LEAST_WINDOW), 1)]
         scores = [
-            self.weights @ (self.means - smoother @ self.means) ** 2 + 2 * smoother.diagonal() @ self.doubts
-            for smoother in self.smoothers(self.centres, _SPANS, 1)
+            self.weights @ (self.means - smoother @ self.means) ** 2 + _FREEDOM_COST * smoother.diagonal() @ self.doubts
+            for smoother in self.smoothers(self.centres, spans, 1)
         ]
-        return float(_SPANS[np.argmin(np.round(np.divide(scores, max(scores) or 1.0), 12))])
+        return float(spans[np.argmin(np.round(np.divide(scores, max(scores) or 1.0), 12))])
 
 
 def bin_of(edges: Floats, x: Floats) -> Codes:

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import sparse
 
 from steelyard.contracts.arrays import Floats, Indices
-from steelyard.contracts.errors import SteelyardError, quoted, require_whole
+from steelyard.contracts.errors import SteelyardError, quoted, require_whole, too_large
 from steelyard.contracts.plan import Plan, View, summarise_in_turn
 from steelyard.contracts.source import Source, Table
 from steelyard.contracts.workspace import Workspace
@@ -22,7 +22,7 @@ from steelyard.design.structure import Structure
 from steelyard.kernels.sgd import MOST_RATES
 from steelyard.models.contract import Capabilities, Fitted, Gatherer
 from steelyard.models.glm.evaluation import State
-from steelyard.models.glm.model import GLM
+from steelyard.models.glm.model import GLM, glm_options
 from steelyard.models.glm.null import null_intercept
 from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.models.glm.preparation import prepare
@@ -90,7 +90,7 @@ class Online:
             object.__setattr__(self, "replicas", require_whole("replicas, unless 0,", self.replicas, 5, _MOST_REPLICAS))
 
     def _glm(self) -> GLM:
-        return GLM(self.formula, family=self.family, offset=self.offset, exposure=self.exposure)
+        return GLM(self.formula, **glm_options(self))
 
     def recipe(self, source: Source, roles: Roles) -> "_Recipe":
         parsed = self._glm().parsed(source, roles, self)
@@ -125,27 +125,27 @@ class _Recipe(GLMRecipe):
         half_life = np.inf if self.model.half_life is None else float(self.model.half_life)
         pace = Pace(family, np.array(self.model.rates), self.replicas, half_life, seed, information, doubt, whitening)
         new = partial(Learner, pace, encoder.design.columns.layout, intercept)
-        return (yield from _learn(self, encoder, pace, new, 0))
+        return (yield from _learn(self, encoder, pace, new, None))
 
 
 def _whitening(glimpse: Rows, encoder: Encoder) -> Floats:
     lines = glimpse.x.dense.array() - encoder.design.shifts[: glimpse.x.layout.dense, None]
     square = lines @ lines.T / len(glimpse)
     if not np.isfinite(square).all():
-        raise SteelyardError("Some values are too large to square. Rescale any column beyond 1e150.")
+        raise too_large()
     scales = np.sqrt(np.where(square.diagonal() > 0, square.diagonal(), 1.0))
     extra = np.where(square.diagonal() > 0, _LEAST_SPREAD, 1.0) * (np.arange(len(square)) > 0)
     return np.linalg.inv(np.linalg.cholesky(square / scales / scales[:, None] + np.diag(extra)).T) / scales[:, None]
 
 
 def _learn(
-    recipe: GLMRecipe, encoder: Encoder, pace: Pace, new: Callable[[], Learner], clusters: float
+    recipe: GLMRecipe, encoder: Encoder, pace: Pace, new: Callable[[], Learner], clusters: int | None
 ) -> Plan[Fitted]:
     if "cluster" in recipe.roles:
         listed = (
             yield from survey_population(encoder.table, Structure((), {"cluster": recipe.roles["cluster"]}))
         ).clusters
-        clusters = max(clusters, 1e18 if listed is None else len(listed))
+        clusters = max(clusters or 0, _LEAST_CLUSTERS if listed is None else len(listed))
     view = View(encoder.table, encoder.view.columns, lambda frame: Lesson(pace, encoder.prepare(frame)))
     learner: Learner = yield from summarise_in_turn(view, new, "Learning")
     census = learner.census
@@ -160,18 +160,21 @@ def _learn(
     losses, best = progress.late_losses(), progress.best
     averages = learner.averages(best)
     if not np.isfinite(averages).all():
-        raise SteelyardError("The fit overflowed. Rescale any column beyond 1e150.")
+        raise too_large()
     coefficients = encoder.design.columns.coefficients(census.occupied)
     basis, withheld = _basis(encoder, learner, coefficients)
     forgetting = {"half_life": pace.half_life} if np.isfinite(pace.half_life) else {}
     notes, doubt = recipe.notes(encoder, coefficients), None
-    if "cluster" in recipe.roles:
-        doubt = f"replicas need at least {_LEAST_CLUSTERS} clusters" if clusters < _LEAST_CLUSTERS else None
-    elif np.abs(correlations).max() > _ORDERED + chance:
+    if clusters is not None and clusters < _LEAST_CLUSTERS:
+        doubt = f"replicas need at least {_LEAST_CLUSTERS} clusters"
+    if np.abs(correlations).max() > _ORDERED + chance:
         doubt = "neighbouring rows are alike, so its error is unknown"
         notes.append("The rows are not in random order, and later ones count for more. sy.GLM weighs all alike.")
-    if min(learner.rows, pace.half_life) < _LEAST_ROWS_A_COLUMN * len(coefficients.names):
-        doubt = f"replicas need at least {_LEAST_ROWS_A_COLUMN} rows for each coefficient"
+    telling = (learner.rows - census.cells[0, 1:].max()) * min(pace.half_life / learner.rows, 1)
+    if telling < _LEAST_ROWS_A_COLUMN * len(coefficients.names):
+        doubt = (
+            f"replicas need {_LEAST_ROWS_A_COLUMN} rows, or of a rare outcome that many events, for each coefficient"
+        )
     return Fitted(
         title=f"{recipe.family.title}, online: {recipe.shown}",
         predictor=recipe.predictor(encoder, State(recipe.family, averages[:, 0].copy()), census.occupied, np.nan),
@@ -184,7 +187,7 @@ def _learn(
         dropped=dict(census.dropped),
         notes=notes,
         detail=progress,
-        doubt=doubt,
+        doubts=dict.fromkeys(coefficients.columns.tolist(), doubt) if doubt else {},
         replicas=averages[:, 1:] - averages[:, :1] if pace.replicas else None,
     )
 
@@ -212,8 +215,8 @@ def _basis(encoder: Encoder, learner: Learner, coefficients: Coefficients) -> tu
 @dataclass(frozen=True, eq=False)
 class Progress(Resumable):
     learner: Learner
-    clusters: float
-    """The most in one batch."""
+    clusters: int | None
+    """At least this many were in one batch."""
 
     kind: ClassVar[str] = "online"
 
@@ -246,4 +249,4 @@ class Progress(Resumable):
     @classmethod
     def from_record(cls, record: dict[str, Any], predictor: GLMPredictor, coefficients: Coefficients) -> "Progress":
         learner = Learner.from_record(record["learner"], predictor.state.family, predictor.layout)
-        return cls(Origin.from_record(record["origin"]), learner, float(record["clusters"]))
+        return cls(Origin.from_record(record["origin"]), learner, record["clusters"])
