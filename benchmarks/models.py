@@ -4,7 +4,7 @@ import json
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -52,6 +52,8 @@ class Job:
     target: float = 2
     grows: bool = True
     """Whether it is also run on ten times the rows."""
+    scaled: bool = False
+    """Whether the peers are too slow for more than the small input, and have their time scaled up from that."""
 
     def path(self, folder, rows):
         return Path(folder) / f"{self.data.__name__}-{rows}.parquet"
@@ -72,6 +74,10 @@ class _Path(sy.Lasso):
 
     def ladder(self, fitter, downhill):
         return super().ladder(fitter, downhill)[0] * rivals.path_shares(fitter.layout.sparse)
+
+
+class _Chosen(_Path):
+    rules = ("min",)
 
 
 PLAIN = {"inference": "none"}
@@ -188,7 +194,8 @@ JOBS = {
         tables.binary,
         sy.Online("y ~ .", family="binomial"),
         log_loss,
-        {"river": rivals.river},
+        {"river, scaled up from 10,000 rows": rivals.river_race},
+        scaled=True,
         target=50,
     ),
     "online-one": Job(
@@ -219,6 +226,13 @@ JOBS = {
     ),
 }
 
+JOBS["wide-cv"] = replace(
+    JOBS["wide-path"],
+    title="The same, chosen by 5 folds",
+    model=_Chosen("y ~ .", folds=5, frequencies=False),
+    peers={"adelie": rivals.adelie_cv},
+)
+
 
 def ours(job, paths):
     fit = sy.fit(job.model, paths, **job.options)
@@ -233,13 +247,14 @@ def ours(job, paths):
 def contest(name, key, folder, copies):
     """A peer reads the file into memory first, on the clock. A first run, to import and compile, is not timed."""
     job, seconds = JOBS[key], []
+    scaled = job.scaled and name != "steelyard"
     warnings.simplefilter("ignore")
-    for path in (job.path(folder, rows) for rows in (SMALL, SMALL, LARGE)):
+    for path in (job.path(folder, rows) for rows in (SMALL, SMALL, LARGE)[: 3 - scaled]):
         start = time.perf_counter()
         predict = ours(job, [path] * int(copies)) if name == "steelyard" else job.peers[name](pl.read_parquet(path))
         seconds.append(time.perf_counter() - start)
     found, new = (
-        {"small": seconds[1], "seconds": seconds[2], "peak": peak_bytes()},
+        {"small": seconds[1], "seconds": seconds[1] * LARGE / SMALL if scaled else seconds[2], "peak": peak_bytes()},
         pl.read_parquet(job.path(folder, NEW)),
     )
     print(json.dumps(found | {"loss": float(job.loss(new["y"].to_numpy(), predict(new)))}))
@@ -247,7 +262,7 @@ def contest(name, key, folder, copies):
 
 def main():
     folder, keys = data_folder(__doc__, JOBS)
-    rows, run = [], partial(in_own_process, "benchmarks.models", seconds=100)
+    rows, run = [], partial(in_own_process, "benchmarks.models", seconds=80)
     for key in keys or JOBS:
         job = JOBS[key]
         job.write(folder)

@@ -142,6 +142,22 @@ def river(frame):
     return linear(np.array([model.intercept, *(model.weights[name] for name in frame.columns[1:])]), logistic)
 
 
+def river_race(frame):
+    """Four step sizes, each with sixteen Poisson-weighted copies."""
+    from river import ensemble, linear_model, optim
+
+    models = [
+        ensemble.BaggingClassifier(linear_model.LogisticRegression(optim.SGD(rate)), 16, 0)
+        for rate in (3e-4, 1e-3, 4e-3, 0.016)
+    ]
+    for x, y in zip(frame.drop("y").iter_rows(named=True), frame["y"], strict=True):
+        for model in models:
+            model.models[0].predict_proba_one(x)
+            model.learn_one(x, y)
+    first = models[1].models[0]
+    return linear(np.array([first.intercept, *(first.weights[name] for name in frame.columns[1:])]), logistic)
+
+
 def standardised(frame):
     x = frame.drop("y").to_numpy(order="fortran", writable=True)
     centres, scales = x.mean(0), x.std(0)
@@ -197,6 +213,16 @@ def adelie_path(frame):
     x, prepare, y = path_inputs(frame)
     glm, matrix = (ad.glm.binomial(y), ad.matrix.sparse(x, n_threads=2)) if "text" in frame else (ad.glm.gaussian(y), x)
     state = ad.grpnet(matrix, glm, lmda_path=path_penalties(x, y), early_exit=False, progress_bar=False, n_threads=2)
+    return _last_of_path(frame, prepare, state.intercepts[-1], state.betas[-1].toarray()[0])
+
+
+def adelie_cv(frame):
+    import adelie as ad
+
+    (x, prepare, y), options = path_inputs(frame), {"progress_bar": False, "early_exit": False, "n_threads": 2}
+    glm, least = ad.glm.gaussian(y), path_shares(False)[-1]
+    found = ad.cv_grpnet(x, glm, n_folds=5, lmda_path_size=PATH_STEPS, min_ratio=least, seed=0, **options)
+    state = ad.grpnet(x, glm, lmda_path=found.lmdas[: found.best_idx + 1], **options)
     return _last_of_path(frame, prepare, state.intercepts[-1], state.betas[-1].toarray()[0])
 
 

@@ -128,6 +128,7 @@ SCENARIOS = [
     Scenario(
         "0.97 quantile, 93% zeros, 5% of them kept",
         coefficient(sy.Quantile("y ~ x", quantile=0.97), claims, "x", 0, negatives=0.05),
+        floor=0.9,
     ),
     Scenario("Median, 100 rows", coefficient(MEDIAN, linear(100, gaussian), "x", 1)),
     Scenario("Median, noise that grows with x", coefficient(MEDIAN, linear(2000, fanning), "x", 1)),

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from scipy import special
 
-from steelyard.contracts.arrays import Floats
+from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import Plan, summarise
 from steelyard.design.curves import Spline, Weighted, floats
@@ -78,8 +78,8 @@ class Smooth:
     def learn(self, name: str, view: Weighted, moments: Moments) -> Plan["Smooth"]:
         if moments.least == moments.greatest:
             raise SteelyardError(f"Cannot fit {quoted(name)}: the value never varies.")
-        knots = yield from _knots(view, moments, self.size - 2)
-        mixes, costs = _by_roughness((knots - knots[0]) / (knots[-1] - knots[0]))
+        knots, uneven = yield from _knots(view, moments, self.size - 2)
+        mixes, costs = _by_roughness((knots - knots[0]) / (knots[-1] - knots[0]), uneven)
         pieces = []
         for start, length in zip(knots, np.diff(knots), strict=False):
             # About the interval's start, so that a short one far from zero keeps its digits.
@@ -98,15 +98,23 @@ class Smooth:
         return smooth
 
 
-def _knots(view: Weighted, moments: Moments, count: int) -> Plan[Floats]:
-    """At even quantiles. Where ties or long tails spoil those, some go to where the rows are sparse but far apart."""
+def _are_gaps(lengths: Floats) -> Flags:
+    """Those that dwarf all the shorter ones together, as the one before an outlier does."""
+    return (lengths > _LONG_TAILS * ((lengths < lengths[:, None]) @ lengths)) & (lengths > np.median(lengths))
+
+
+def _knots(view: Weighted, moments: Moments, count: int) -> Plan[tuple[Floats, bool]]:
+    """At even quantiles. Where ties or long tails spoil those, some go to where the rows are sparse but far apart.
+
+    Also says whether that was so.
+    """
 
     def at(shares: Floats) -> Plan[Floats]:
         return np.array([moments.least, *(yield from quantiles(view, shares[1:-1].tolist())), moments.greatest])
 
     knots = yield from at(np.linspace(0, 1, count))
     if np.diff(knots).min() > _SAME_KNOT * (bulk := knots[-2] - knots[1]) and np.ptp(knots) < _LONG_TAILS * bulk:
-        return knots
+        return knots, False
     tail = np.append(0, np.geomspace(1, max(moments.weight / 100, 1), 12)) / max(moments.weight - 1, 2)
     shares = np.unique(np.concatenate([tail, np.linspace(0, 1, 10 * count), 1 - tail]))
     found = yield from at(shares)
@@ -116,15 +124,20 @@ def _knots(view: Weighted, moments: Moments, count: int) -> Plan[Floats]:
     untied = np.diff(shares) * (weights > 0)
     weights = weights / weights.sum() + untied / untied.sum()
     through = np.append(0, np.cumsum(weights)) / weights.sum()
-    knots = np.unique(found[np.abs(through - np.linspace(0, 1, count)[:, None] + 1e-7).argmin(1)])
-    return knots[np.append(np.diff(knots) > _SAME_KNOT * np.median(np.diff(knots)), True)]
+    places = np.abs(through - np.linspace(0, 1, count)[:, None] + 1e-7).argmin(1)
+    gaps = np.flatnonzero(_are_gaps(np.diff(found)))
+    knots = np.unique(found[np.concatenate([places, gaps, gaps + 1])])
+    return knots[np.append(np.diff(knots) > _SAME_KNOT * np.median(np.diff(knots)), True)], True
 
 
-def _by_roughness(knots: Floats) -> tuple[Floats, Floats]:
+def _by_roughness(knots: Floats, uneven: bool) -> tuple[Floats, Floats]:
     """Mixes of B-splines, one a column, whose second derivatives are orthogonal; and the cost of each."""
     padded, lengths = np.concatenate([[0] * 3, knots, [1] * 3]), np.diff(knots)
     slopes = np.diff(np.eye(len(knots) + 2), axis=0) * 3 / (padded[4:-1] - padded[1:-4])[:, None]
     bends = np.diff(slopes, axis=0) * 2 / (padded[4:-2] - padded[2:-4])[:, None]
+    if uneven:
+        # One price for bending cannot suit both a crowded end and a long tail, so it goes by the knots' spacing.
+        lengths = lengths * np.where(_are_gaps(lengths), 1, lengths / np.median(lengths)) ** 2
     overlaps = np.diag(np.append(lengths, 0) + np.append(0, lengths)) / 3 + np.diag(lengths, -1) / 6
     _, sizes, mixes = np.linalg.svd(np.linalg.cholesky(overlaps).T @ bends, full_matrices=False)
     line = (padded[1:-3] + padded[2:-2] + padded[3:-1]) / 3
