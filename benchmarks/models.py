@@ -260,31 +260,36 @@ def contest(name, key, folder, copies):
     print(json.dumps(found | {"loss": float(job.loss(new["y"].to_numpy(), predict(new)))}))
 
 
+def measure(key, folder):
+    job, run = JOBS[key], partial(in_own_process, "benchmarks.models", seconds=80)
+    job.write(folder)
+    own, results = run("steelyard", key, folder, 1), {name: run(name, key, folder, 1) for name in job.peers}
+    best = min(results.values(), key=lambda result: result["seconds"])
+    ratio = best["seconds"] / own["seconds"]
+    return [
+        job.title,
+        cell(own),
+        "; ".join(f"{name}: {cell(result)}" for name, result in results.items()),
+        f"**{ratio:,.1f}x**",
+        f"{job.target}x, {verdict(ratio >= job.target)}",
+        f"{own['loss']:.5g}" + f", {best['loss']:.5g}" * (not job.scaled),
+        f"{min(result.get('small', np.inf) for result in results.values()) / own['small']:,.1f}x",
+        cell(run("steelyard", key, folder, 10, seconds=400)) if job.grows else "",
+    ]
+
+
 def main():
+    """Rows are kept beside the data, so that some jobs can be run again alone."""
     folder, keys = data_folder(__doc__, JOBS)
-    rows, run = [], partial(in_own_process, "benchmarks.models", seconds=80)
+    kept = folder / "models.json"
+    rows = json.loads(kept.read_text()) if keys and kept.exists() else {}
     for key in keys or JOBS:
-        job = JOBS[key]
-        job.write(folder)
-        own, results = run("steelyard", key, folder, 1), {name: run(name, key, folder, 1) for name in job.peers}
-        best = min(results.values(), key=lambda result: result["seconds"])
-        ratio = best["seconds"] / own["seconds"]
-        rows.append(
-            [
-                job.title,
-                cell(own),
-                "; ".join(f"{name}: {cell(result)}" for name, result in results.items()),
-                f"**{ratio:.1f}x**",
-                f"{job.target}x, {verdict(ratio >= job.target)}",
-                f"{own['loss']:.5g}, {best['loss']:.5g}",
-                f"{min(result.get('small', np.inf) for result in results.values()) / own['small']:.1f}x",
-                cell(run("steelyard", key, folder, 10, seconds=400)) if job.grows and not keys else "",
-            ]
-        )
-        print(*rows[-1], sep="  ", flush=True)
-    if not keys:
-        header = ["job", "steelyard", "peers", "ratio", "target", "loss: ours, theirs", "small", "ten times the rows"]
-        publish("docs/benchmarks.md", "models", table(header, rows))
+        rows[key] = measure(key, folder)
+        print(*rows[key], sep="  ", flush=True)
+        kept.write_text(json.dumps(rows))
+    if rows.keys() >= JOBS.keys():
+        header = ["job", "steelyard", "peers", "ratio", "target", "loss", "small", "ten times the rows"]
+        publish("docs/benchmarks.md", "models", table(header, [rows[key] for key in JOBS]))
 
 
 if __name__ == "__main__":

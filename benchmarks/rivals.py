@@ -243,7 +243,7 @@ def glum_path(frame):
 
     x, prepare, y = path_inputs(frame)
     family = "binomial" if "text" in frame else "normal"
-    model = GeneralizedLinearRegressor(family=family, l1_ratio=1.0, alpha=path_penalties(x, y), alpha_search=True).fit(
-        x, y
-    )
+    model = GeneralizedLinearRegressor(
+        family=family, l1_ratio=1.0, alpha=path_penalties(x, y).tolist(), alpha_search=True
+    ).fit(x, y)
     return _last_of_path(frame, prepare, model.intercept_, model.coef_)
