@@ -18,6 +18,7 @@ from benchmarks.publishing import cell, data_folder, in_own_process, peak_bytes,
 from benchmarks.rivals import sklearn
 
 SMALL, LARGE, NEW = 10_000, 1_000_000, 100_000
+PATIENCE = 80
 
 
 def squared(y, found):
@@ -261,19 +262,19 @@ def contest(name, key, folder, copies):
 
 
 def measure(key, folder):
-    job, run = JOBS[key], partial(in_own_process, "benchmarks.models", seconds=80)
+    job, run = JOBS[key], partial(in_own_process, "benchmarks.models", seconds=PATIENCE)
     job.write(folder)
     own, results = run("steelyard", key, folder, 1), {name: run(name, key, folder, 1) for name in job.peers}
     best = min(results.values(), key=lambda result: result["seconds"])
-    ratio = best["seconds"] / own["seconds"]
+    ratio, ended = min(best["seconds"], np.inf if job.scaled else PATIENCE) / own["seconds"], "loss" in best
     return [
         job.title,
         cell(own),
         "; ".join(f"{name}: {cell(result)}" for name, result in results.items()),
-        f"**{ratio:,.1f}x**",
+        f"**{'' if ended else 'over '}{ratio:,.1f}x**",
         f"{job.target}x, {verdict(ratio >= job.target)}",
-        f"{own['loss']:.5g}" + f", {best['loss']:.5g}" * (not job.scaled),
-        f"{min(result.get('small', np.inf) for result in results.values()) / own['small']:,.1f}x",
+        f"{own['loss']:.5g}" + (f", {best['loss']:.5g}" if ended and not job.scaled else ""),
+        f"{min(result.get('small', np.inf) for result in results.values()) / own['small']:,.1f}x" * ended,
         cell(run("steelyard", key, folder, 10, seconds=400)) if job.grows else "",
     ]
 

@@ -72,6 +72,21 @@ def locate(groups: Codes, values: Floats, starts: Indices, cuts: Floats, out: Co
 
 
 @kernel
+def count_below(edges: Floats, values: Floats, out: Codes) -> None:
+    """Of up to 255 sorted edges. Comparing with sixteen at a time is several times as fast as halving."""
+    fine = np.full(256, np.inf)
+    fine[: len(edges)] = edges
+    coarse = fine[15::16].copy()
+    for i in range(len(values)):
+        run, place = 0, 0
+        for k in range(16):
+            run += coarse[k] < values[i]
+        for k in range(16):
+            place += fine[np.uint64(16 * run + k)] < values[i]
+        out[i] = 16 * run + place
+
+
+@kernel
 def sift(spans: Codes, values: Floats, rates: Floats, key: np.uint64, sizes: Floats, examples: Floats) -> Indices:
     """Count the rows of each span, remember one value of it, and choose its rows at its rate."""
     chosen, count = np.empty(len(spans), np.int64), 0

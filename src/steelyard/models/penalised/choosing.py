@@ -29,8 +29,6 @@ class Choosing(ABC):
     unpenalised: str | Sequence[str] = ()
 
     rules: ClassVar[tuple[str, ...]] = ("min", "1se", "aic", "bic", "cp")
-    looseness: ClassVar[float] = 1.0
-    """A multiple of the usual tolerance, for a path whose fits are only a start."""
     axis: ClassVar[str] = "penalty"
     """What says where on the path a model is."""
 

@@ -9,8 +9,8 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from steelyard.contracts.arrays import Codes, Floats
-from steelyard.contracts.errors import SteelyardError, require_whole
+from steelyard.contracts.arrays import Codes, Flags, Floats
+from steelyard.contracts.errors import SteelyardError, require_whole, too_large
 from steelyard.contracts.plan import Plan, View, peek, run_here, run_tasks, summarise
 from steelyard.contracts.source import POSITION, Source, Table
 from steelyard.contracts.workspace import Workspace
@@ -19,26 +19,29 @@ from steelyard.design.columns import Columns
 from steelyard.design.design import Design
 from steelyard.design.folds import Folds
 from steelyard.design.rows import Encoder, Roles
-from steelyard.design.variables import Variable
 from steelyard.models.contract import Capabilities, Fitted, Gatherer
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.evaluation import Evaluation, Probe, State
-from steelyard.models.glm.families import Family, Tweedie
+from steelyard.models.glm.families import Family
 from steelyard.models.glm.model import glm_options
+from steelyard.models.glm.null import null_intercept
+from steelyard.models.glm.pilot import pilot
 from steelyard.models.glm.recipe import GLMRecipe
+from steelyard.models.glm.steps import objective
 from steelyard.models.penalised.lasso import Lasso
 from steelyard.models.penalised.path import Path
-from steelyard.models.penalised.selection import Selection, learn_variables
+from steelyard.models.penalised.selection import learn_variables
 from steelyard.solvers.factorisation import Factorisation
+from steelyard.solvers.penalty import ElasticNet, Quadratic
 from steelyard.sources.spool import frame_table
 from steelyard.summaries.gram import Gram
 from steelyard.summaries.partition import MOST_SHARDS, FramePartition, Store
 
 MOST_COLUMNS = 3000
-_SUBSETS, _ROWS_A_SUBSET, _VALUES_A_SUBSET = 10, 5000, 6_000_000
+_SUBSETS, _ROWS_A_SUBSET, _VALUES_A_SUBSET = 10, 5000, 5_000_000
 _ROWS_A_COEFFICIENT = 50
 _MOST_THRESHOLDS = 40
-_STEPS, _LEAST_SHARE = 16, 3e-3
+_SHARES = np.geomspace(1, 1e-4, 60)
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,7 @@ class SplitAndConquer:
 
     Args:
         formula, family, link, offset, exposure, power, theta: As for `sy.Lasso`.
-        subsets: How many. By default 10; fewer with under 50,000 rows, and more where each would exceed 50 MB.
+        subsets: How many. By default 10; fewer with under 50,000 rows, and more where each would exceed 40 MB.
         votes: How many must choose a column. By default, the number that gives the least BIC.
         penalty: For each subset's lasso. By default each chooses its own, by BIC.
 
@@ -83,28 +86,14 @@ class SplitAndConquer:
                 object.__setattr__(self, name, require_whole(name, given, least, MOST_SHARDS))
 
     def _lasso(self) -> Lasso:
-        options = glm_options(self)
-        lasso = _Coarse(self.formula, penalty=self.penalty, folds=2, steps=_STEPS, frequencies=False, **options)
-        return replace(lasso, rule="bic") if lasso.chooses else lasso
+        return Lasso(self.formula, penalty=self.penalty, **glm_options(self))
 
     def recipe(self, source: Source, roles: Roles) -> "_Recipe":
         lasso = self._lasso()
         checked = lasso.recipe(source, roles)
-        if isinstance(checked.family, Tweedie) and lasso.chooses:
-            raise SteelyardError(
-                "Tweedie has no likelihood, and so no BIC for a subset to choose by. Give one penalty=."
-            )
         if checked.family.coupled:
             raise SteelyardError("SplitAndConquer has no multinomial family. Use sy.Lasso.")
-        return _Recipe.parse(self, checked.family, source, checked.roles, options=self, lasso=lasso)
-
-
-class _Coarse(Lasso):
-    looseness = 1e7
-
-    def ladder(self, fitter: object, downhill: Floats) -> Floats:
-        """A subset's BIC stops well before the end of the usual path."""
-        return super().ladder(fitter, downhill)[0] * np.geomspace(1, _LEAST_SHARE, self.steps)  # type: ignore[arg-type]
+        return _Recipe.parse(self, checked.family, source, checked.roles, options=self, penalties=lasso.given)
 
 
 class _Report:
@@ -114,6 +103,7 @@ class _Report:
         layout = encoder.design.columns.layout
         self.gram, self.census = Gram(layout), Census(layout, family)
         self.votes, self.products, self.level = np.zeros(layout.width), np.zeros(layout.width), 0.0
+        self.pearson = 0.0
 
     def merge(self, other: Self) -> None:
         self.gram.merge(other.gram)
@@ -121,12 +111,13 @@ class _Report:
         self.votes += other.votes
         self.products += other.products
         self.level += other.level
+        self.pearson += other.pearson
 
 
 @dataclass(frozen=True)
 class _Recipe(GLMRecipe):
     options: SplitAndConquer
-    lasso: Lasso
+    penalties: float | Sequence[float] | None
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]:
         outcome, *variables = yield from learn_variables(self, table)
@@ -161,34 +152,62 @@ class _Recipe(GLMRecipe):
             return report
         table = replace(frame_table(frame), schema=encoder.table.schema)
         encoder, design = replace(encoder, table=table), encoder.design
-        variables: list[Variable] = [encoder.outcome, *design.columns.variables]
-        try:
-            with Workspace() as workspace:
-                fitted = run_here(
-                    Selection(self.lasso, self, table, Folds(2, {}, table.schema, 0), workspace).plan(variables)
-                )
-        except SteelyardError as error:
-            cause = str(error).removesuffix(" Use another rule.")
-            raise SteelyardError(f"In one of the {shards.shards:,} subsets: {cause} Use fewer, or sy.Lasso.") from None
-        point = fitted.basis @ fitted.estimates
-        report.votes += point != 0
-        point[0] += point[: design.columns.layout.dense] @ design.shifts[: design.columns.layout.dense]
 
         def evaluated(point: Floats) -> Evaluation:
             probe = Probe(State(self.family, point), design.columns.layout, last=True, census=True)
             return run_here(summarise(encoder.view, partial(Evaluation, probe), ""))
 
-        found = evaluated(point)
-        if found.gram and not self.family.is_linear:
-            # A quadratic is truer about a fit that is not shrunk.
-            chosen = (point != 0) | (np.arange(len(point)) == 0)
-            relaxed = evaluated(point + Factorisation(found.gram, chosen).solve(found.gradient))
-            found = relaxed if relaxed.deviance < found.deviance else found
+        start, linear = State(self.family, centre.copy()), self.family.is_linear
+        if not linear and (glimpse := run_here(peek(encoder.view))):
+            start.coefficients[0] = null_intercept(glimpse, self.family)
+            start = run_here(pilot(encoder, start, theta=False))
+        found = evaluated(start.coefficients)
+        assert found.gram and found.census
+        if not np.isfinite(objective(found)):
+            raise too_large()
+        chosen = self._chosen(found, design.columns, shards.shards)
+        report.votes += chosen
+        if not linear:
+            # A quadratic is truest near its own point, and the answer will be near the fit of the chosen columns.
+            found = evaluated(
+                Factorisation(found.gram, chosen).solve(found.gram.times(start.coefficients) + found.gradient)
+            )
         assert found.gram and found.census
         report.gram, report.census, point = found.gram, found.census, found.probe.state.coefficients - centre
+        report.pearson = found.pearson
         report.products = found.gram.times(point) + found.gradient
         report.level = found.deviance + float(point @ (report.products + found.gradient))
         return report
+
+    def _chosen(self, found: Evaluation, columns: Columns, subsets: int) -> Flags:
+        """By a lasso on the deviance's quadratic (Wang and Leng, 2007), which for least squares is exact."""
+        assert found.gram and found.census
+        gram, census, chosen = found.gram, found.census, np.arange(len(found.gradient)) == 0
+        own = np.sort(columns.coefficients(census.occupied).columns) if census.stored_rows else np.zeros(1, int)
+        if census.rows <= len(own):
+            raise SteelyardError(
+                f"One of the {subsets:,} subsets has no more rows than columns. Use fewer, or sy.Lasso."
+            )
+        factors = Factorisation(gram, np.isin(np.arange(len(chosen)), own))
+        best = factors.solve(gram.times(found.probe.state.coefficients) + found.gradient)[own]
+        least = found.pearson or found.deviance - float(found.gradient @ factors.solve(found.gradient))
+        dispersion = (
+            max(least, 1e-12 * found.deviance) / (census.rows - len(own)) if self.family.estimates_dispersion else 1
+        )
+        quadratic = Quadratic(gram.among(own) / census.weight)
+        spreads = np.sqrt(np.maximum(quadratic.centred.diagonal(), 0) * census.weight / gram.diagonal[0])
+        net = ElasticNet(np.append(0, np.where(spreads > 0, spreads, np.inf)[1:]), np.zeros(len(own)))
+        steepest = np.max(np.abs(quadratic.centred @ best)[1:] / net.l1[1:], initial=0)
+        ladder = steepest * (1 + 1e-9) * _SHARES if self.penalties is None else np.unique(self.penalties)[::-1]
+        point, score, tolerance = np.zeros(len(own)), np.inf, 1e-8 * dispersion / census.weight
+        for penalty in ladder:
+            point = quadratic.minimise(net.times(penalty), best, 0 * best, point, tolerance)
+            bic = 2 * census.weight * quadratic.gain(point - best) / dispersion + np.log(
+                census.rows
+            ) * np.count_nonzero(point[1:])
+            if bic < score:
+                score, chosen[own[1:]] = bic, point[1:] != 0
+        return chosen
 
     def _combined(self, encoder: Encoder, report: _Report, centre: Floats, count: int) -> Fitted:
         census, gram, basis = report.census, report.gram, undo_shifts(encoder.design)
@@ -202,7 +221,11 @@ class _Recipe(GLMRecipe):
         lines = np.array(points)
         deviance = np.maximum(report.level - lines @ report.products + census.deviance_constant, 0)
         df = 1.0 + np.count_nonzero(lines[:, 1:], axis=1)
-        dispersion = deviance[-1] / max(census.rows - df[-1], 1) or 1.0 if self.family.estimates_dispersion else 1.0
+        dispersion = (
+            (report.pearson or deviance[-1]) / max(census.rows - df[-1], 1) or 1.0
+            if self.family.estimates_dispersion
+            else 1.0
+        )
         measures = {"votes": thresholds, "nonzero": df - 1, "df": df, "deviance": deviance}
         measures["bic"] = deviance / dispersion + np.log(census.rows) * df
         chosen = int(np.argmax(thresholds == given) if given else np.argmin(measures["bic"].round(6)))

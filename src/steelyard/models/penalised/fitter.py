@@ -77,7 +77,6 @@ class Fitter(ABC):
 
     scale = 1.0
     """The null model's mean deviance, once it is known."""
-    looseness = 1.0
     exacting = False
     """Whether the penalties are the user's own, and so worth every digit where that is cheap."""
     shortfall: str | None = None

@@ -100,7 +100,7 @@ class Setting:
             intercept = 0.0 if isinstance(family, ClassLoss) else null_intercept(glimpse, family)
         kind = usual_fitter(encoder, family, folds.cells, entries_allowed(workspace), bool(bulk))
         fitter = model.fitter(kind)(Dealt(encoder, folds), family, intercept, workspace, bulk)
-        fitter.looseness, fitter.exacting = model.looseness, model.given is not None
+        fitter.exacting = model.given is not None
         yield from fitter.survey()
         census = fitter.cells.census
         census.dropped.update(bulk.dropped if bulk else {})

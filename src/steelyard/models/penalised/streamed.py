@@ -85,7 +85,7 @@ class Streamed(Fitter):
         net, size = self.net(cells), len(penalties) if self._narrow else _WAVE_PENALTIES
         for first in range(0, len(penalties), size):
             models = [Model(cells, net.times(penalty), last) for penalty in penalties[first : first + size]]
-            yield from self._solve(models, _TOLERANCE * self.looseness)
+            yield from self._solve(models, _TOLERANCE)
             if self._narrow:
                 self._hessians = {penalty: model.quadratic for penalty, model in zip(penalties, models, strict=True)}
             parts.append(found := _trained(models))

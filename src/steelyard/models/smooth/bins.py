@@ -9,12 +9,11 @@ import numpy as np
 from steelyard.contracts.arrays import Codes, Floats
 from steelyard.design.rows import Rows
 from steelyard.design.weights import weighted
-from steelyard.kernels.keys import zero_codes
 from steelyard.kernels.loops import add_by_code
 from steelyard.kernels.matrix import Layout
+from steelyard.kernels.ordering import count_below
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.families import Gaussian
-from steelyard.summaries.quantiles import Cuts
 
 Binned = tuple[Rows, Floats, Codes]
 """With each row's x and bin."""
@@ -82,7 +81,8 @@ class Bins:
 
 def bin_of(edges: Floats, x: Floats) -> Codes:
     """A value on an edge belongs to the bin below."""
-    return Cuts(1, zero_codes(len(edges)), edges).locate(zero_codes(len(x)), x) // np.uint32(2)
+    count_below(edges, x, places := np.empty(len(x), np.uint32))
+    return places
 
 
 class BinSums:
