@@ -171,7 +171,7 @@ def curves(
         # Where there are hardly any rows, the band would flatten all the rest.
         if np.isfinite(upper - lower).any():
             typical = 4 * np.nanmedian(upper - lower)
-            sure = upper - lower <= typical
+            sure = upper - lower <= np.maximum(typical, np.abs(estimates - np.nanmedian(estimates)) / 2)
             low, high = panel.get_ylim()
             panel.set_ylim(max(low, lower[sure].min() - typical), min(high, upper[sure].max() + typical))
         panel.set(xlabel=_plain(axis), ylabel=label * panel.get_subplotspec().is_first_col())
