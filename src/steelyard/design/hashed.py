@@ -122,7 +122,7 @@ class Vocabulary:
         return examples
 
     def _commonest(self) -> tuple[Indices, Indices]:
-        buckets = words.buckets_of_words(self._index.keys, self._hashed.features)
+        buckets = words.bucket_of(self._index.keys, self._hashed.features).astype(np.int64)
         order = np.lexsort((self._index.keys, -self._counts, buckets))
         firsts = order[np.diff(buckets[order], prepend=-1) > 0]
         return buckets[firsts], firsts

@@ -113,6 +113,12 @@ class Dense:
         return stacked
 
 
+def sparse_slots(codes: Codes, values: Floats, width: int) -> csr_array:
+    rows, entries = codes.shape[1], values if len(values) else np.ones(codes.shape)
+    starts = (len(codes) * np.arange(rows + 1)).astype(np.int32 if codes.size < 2**31 else np.int64)
+    return csr_array((entries.T.ravel(), codes.T.ravel().astype(starts.dtype), starts), (rows, width))
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix:
     """Rows of X. Arrays are C-ordered, with one *column of X* to a line."""
@@ -193,10 +199,8 @@ class Matrix:
 
     def beyond_dense(self) -> csr_array:
         """The slots' columns and the sparse ones."""
-        entries, width = self.values if len(self.values) else np.ones(self.codes.shape), sum(self.layout.slots)
-        columns = (self.codes.T.ravel() - self.layout.dense).astype(np.int32)
-        starts = len(self.codes) * np.arange(len(self) + 1, dtype=np.int32)
-        slots = csr_array((entries.T.ravel(), columns, starts), (len(self), width))
+        width = sum(self.layout.slots)
+        slots = sparse_slots(self.codes - np.uint32(self.layout.dense), self.values, width)
         return slots if self.sparse is None else hstack([slots, self.sparse], "csr") if width else self.sparse
 
     def transposed_times(self, vector: Floats) -> Floats:

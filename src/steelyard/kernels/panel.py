@@ -8,7 +8,7 @@ from scipy import sparse
 
 from steelyard.contracts.arrays import Codes, Floats, Indices
 from steelyard.contracts.devices import HOST, Array, Device, namespace_of
-from steelyard.kernels.matrix import Dense, Layout, Matrix
+from steelyard.kernels.matrix import Dense, Layout, Matrix, sparse_slots
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +33,7 @@ class Panel:
 
     @cached_property
     def _slots(self) -> sparse.csr_array:
-        rows, entries = self.dense.shape[1], self.values if len(self.values) else np.ones(self.codes.shape)
-        starts = len(self.codes) * np.arange(rows + 1)
-        return sparse.csr_array((entries.T.ravel(), self.codes.T.ravel(), starts), (rows, self.layout.width))
+        return sparse_slots(self.codes, self.values, self.layout.width)
 
     def times(self, lines: Floats) -> Array:
         """lines @ X'."""

@@ -3,6 +3,8 @@
 A saved model holds buckets of these keys, so the hash is fixed for ever: FNV-1a, then `hashing.mix`.
 """
 
+from typing import Any
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -55,22 +57,24 @@ def copy_spans(text: NDArray[np.uint8], letters: Flags, spans: Indices, out: NDA
 
 
 @kernel
+def bucket_of(key: Any, buckets: int) -> Any:
+    """Of one key, or of each in an array."""
+    return ((key >> np.uint64(32)) * np.uint64(buckets)) >> np.uint64(32)
+
+
+@kernel
 def count_columns(
     keys: Keys, starts: Indices, columns: Places, indptr: Places, indices: Places, counts: Floats
 ) -> None:
     """`columns` has that of each bucket, or -1. A column that a row meets twice gets one entry."""
-    found, buckets, last = 0, np.uint64(len(columns)), np.full(columns.max() + 1, -1, np.int32)
+    found, last = 0, np.full(columns.max() + 1, -1, np.int32)
     for i in range(len(starts) - 1):
         indptr[i] = found
         for key in keys[starts[i] : starts[i + 1]]:
-            column = columns[((key >> np.uint64(32)) * buckets) >> np.uint64(32)]
+            column = columns[bucket_of(key, len(columns))]
             if column >= 0 and last[column] >= indptr[i]:
                 counts[last[column]] += 1
             elif column >= 0:
                 last[column], indices[found], counts[found] = found, column, 1.0
                 found += 1
     indptr[-1] = found
-
-
-def buckets_of_words(keys: Keys, buckets: int) -> Indices:
-    return (((keys >> np.uint64(32)) * np.uint64(buckets)) >> np.uint64(32)).astype(np.int64)
