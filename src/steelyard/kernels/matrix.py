@@ -141,6 +141,20 @@ class Matrix:
         codes[slots] = columns[~leading, None]
         return cls(layout, Dense(entries[: layout.dense]), codes, entries[layout.dense :])
 
+    def lines(self, leading: Sequence[Floats]) -> Floats:
+        """One array for a scratch file: these lines, and then everything here but the sparse columns."""
+        width = len(leading) + self.layout.dense
+        lines = np.empty((width + len(self.codes) + len(self.values), len(self)))
+        lines[: len(leading)], lines[width:] = leading, np.concatenate([self.codes, self.values])
+        loops.load(*self.dense.located, 0, np.ones(len(self)), lines[len(leading) : width])
+        return lines
+
+    @classmethod
+    def of_lines(cls, layout: Layout, lines: Floats) -> "Matrix":
+        """From what followed the leading lines."""
+        dense, codes, values = np.split(lines, [layout.dense, layout.dense + len(layout.slots)])
+        return cls(layout, Dense(dense), codes.astype(np.uint32), values)
+
     def __len__(self) -> int:
         return self.dense.rows
 

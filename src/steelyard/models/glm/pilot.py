@@ -22,7 +22,7 @@ _SHORT_STEP = 0.25
 _CORRECTED_RATE = 0.12
 
 
-def pilot(sample: Encoder, start: State, theta: bool) -> Plan[State]:
+def pilot(sample: Encoder, rows: float, start: State, theta: bool) -> Plan[State]:
     """A start. A light ridge keeps every coefficient finite, whichever levels the sample lacks or separates."""
     columns = sample.design.columns
     active = np.ones(columns.layout.width, bool)
@@ -38,7 +38,7 @@ def pilot(sample: Encoder, start: State, theta: bool) -> Plan[State]:
     assert first.gram
     # One row's worth of information, on every coefficient but the constant.
     diagonal = first.gram.diagonal
-    ridge = np.where(columns.indicators, diagonal[0], diagonal) / float(sum(sample.table.part_rows))
+    ridge = np.where(columns.indicators, diagonal[0], diagonal) / rows
     ridge[0] = 0.0
 
     def penalised(evaluation: Evaluation) -> Iterate:

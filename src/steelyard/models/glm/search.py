@@ -66,7 +66,9 @@ class Search:
         self._ranks_lost = 0
 
     def run(self, sample: Encoder | None) -> Plan[Iterate]:
-        start = (yield from pilot(sample, self._null_start, self.estimates_theta)) if sample else self._null_start
+        start = self._null_start
+        if sample:
+            start = yield from pilot(sample, sum(sample.table.part_rows), start, self.estimates_theta)
         point = yield from self.begin(start)
         if start.family.is_linear:
             point = replace(point, rate=0.0)

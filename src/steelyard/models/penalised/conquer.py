@@ -9,10 +9,10 @@ import numpy as np
 import polars as pl
 from scipy import sparse
 
-from steelyard.contracts.arrays import Codes, Flags, Floats
+from steelyard.contracts.arrays import Flags, Floats
 from steelyard.contracts.errors import SteelyardError, require_whole, too_large
-from steelyard.contracts.plan import Plan, View, peek, run_here, run_tasks, summarise
-from steelyard.contracts.source import POSITION, Source, Table
+from steelyard.contracts.plan import Plan, peek, run_tasks, summarise
+from steelyard.contracts.source import Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.basis import undo_shifts
 from steelyard.design.columns import Columns
@@ -28,18 +28,20 @@ from steelyard.models.glm.null import null_intercept
 from steelyard.models.glm.pilot import pilot
 from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.glm.steps import objective
+from steelyard.models.penalised.cells import Dealt
 from steelyard.models.penalised.lasso import Lasso
 from steelyard.models.penalised.path import Path
 from steelyard.models.penalised.selection import learn_variables
+from steelyard.models.penalised.subsets import Subset, Subsets
 from steelyard.solvers.factorisation import Factorisation
 from steelyard.solvers.penalty import ElasticNet, Quadratic
 from steelyard.sources.spool import frame_table
 from steelyard.summaries.gram import Gram
-from steelyard.summaries.partition import MOST_SHARDS, FramePartition, Store
+from steelyard.summaries.partition import MOST_SHARDS, Store
 
 MOST_COLUMNS = 3000
-_SUBSETS, _ROWS_A_SUBSET, _VALUES_A_SUBSET = 10, 5000, 5_000_000
-_ROWS_A_COEFFICIENT = 50
+_SUBSETS, _ROWS_A_SUBSET, _SAMPLE_ROWS = 10, 5000, 10_000
+_ROWS_A_COEFFICIENT, _SAMPLE_EVENTS = 50, 20
 _MOST_THRESHOLDS = 40
 _SHARES = np.geomspace(1, 1e-4, 60)
 
@@ -53,7 +55,7 @@ class SplitAndConquer:
 
     Args:
         formula, family, link, offset, exposure, power, theta: As for `sy.Lasso`.
-        subsets: How many. By default 10; fewer with under 50,000 rows, and more where each would exceed 40 MB.
+        subsets: How many. By default 10, or fewer with under 50,000 rows.
         votes: How many must choose a column. By default, the number that gives the least BIC.
         penalty: For each subset's lasso. By default each chooses its own, by BIC.
 
@@ -124,48 +126,54 @@ class _Recipe(GLMRecipe):
         columns, rows = Columns(tuple(variables), self.formula.terms), sum(table.part_rows)
         if (width := sum(columns.widths.values())) > MOST_COLUMNS:
             raise SteelyardError(f"SplitAndConquer takes up to {MOST_COLUMNS:,} columns, not {width:,}. Use sy.Lasso.")
-        usual = max(rows * len(self.columns) // _VALUES_A_SUBSET, min(rows // _ROWS_A_SUBSET, _SUBSETS), 2)
-        count = self.options.subsets or min(usual, MOST_SHARDS)
+        count = self.options.subsets or max(min(rows // _ROWS_A_SUBSET, _SUBSETS), 2)
         if (self.options.votes or 0) > count:
             raise SteelyardError(f"votes={self.options.votes} is more than the {count:,} subsets.")
         encoder, centre = self.encoder(table, Design.unshifted(columns), outcome), np.zeros(columns.layout.width)
         if glimpse := (yield from peek(encoder.view)):
             encoder = replace(encoder, design=encoder.design.centred_on(glimpse.x, slots=False))
             centre[0] = glimpse.y.mean() * self.family.is_linear
-        folds, store = Folds(count, {}, table.schema, seed), Store(workspace)
-
-        def dealt(frame: pl.DataFrame) -> tuple[pl.DataFrame, Codes]:
-            return pl.DataFrame(list(map(frame.get_column, self.columns))), folds.cell_of(frame)
-
-        view = View(table, (*self.columns, POSITION), dealt)
-        shards = (yield from summarise(view, partial(FramePartition, count, store), "Dealing the rows")).flush()
+        dealt, store = Dealt(replace(encoder, numbered=True), Folds(count, {}, table.schema, seed)), Store(workspace)
+        share = count * max(_SAMPLE_ROWS, _ROWS_A_COEFFICIENT * width) / max(rows, 1)
+        dealing = partial(Subsets, columns.layout, count, share, store)
+        subsets = yield from summarise(dealt.view_once, dealing, "Dealing the rows")
+        subsets.partition.flush()
+        # Tasks travel to workers, which need none of the table.
         local = replace(encoder, table=replace(frame_table(pl.DataFrame()), schema=table.schema))
-        work = [partial(self._subset, shards, shard, local, centre) for shard in range(count)]
-        report = yield from run_tasks(work, "Fitting the subsets")
+        each = (Subset(subsets, number, "precision_weights" in self.roles) for number in range(count))
+        report = yield from run_tasks(
+            [partial(self._subset, one, local, centre) for one in each], "Fitting the subsets"
+        )
         store.discard()
+        report.census.dropped = subsets.dropped
         report.census.check(outcome.name, rows)
         return self._combined(encoder, report, centre, count)
 
-    def _subset(self, shards: FramePartition, shard: int, encoder: Encoder, centre: Floats) -> _Report:
-        report, frame = _Report(self.family, encoder), shards.whole(shard)
-        if frame is None:
+    def _subset(self, subset: Subset, encoder: Encoder, centre: Floats) -> _Report:
+        report, design = _Report(self.family, encoder), encoder.design
+        if (glimpse := next(subset.blocks(), None)) is None:
             return report
-        table = replace(frame_table(frame), schema=encoder.table.schema)
-        encoder, design = replace(encoder, table=table), encoder.design
 
         def evaluated(point: Floats) -> Evaluation:
             probe = Probe(State(self.family, point), design.columns.layout, last=True, census=True)
-            return run_here(summarise(encoder.view, partial(Evaluation, probe), ""))
+            return subset.run(summarise(encoder.view, partial(Evaluation, probe), ""))
 
         start, linear = State(self.family, centre.copy()), self.family.is_linear
-        if not linear and (glimpse := run_here(peek(encoder.view))):
+        if not linear:
             start.coefficients[0] = null_intercept(glimpse, self.family)
-            start = run_here(pilot(encoder, start, theta=False))
+            counting = partial(Census, design.columns.layout, self.family)
+            # A sample with few events, or few rows of some level, would be a poor start.
+            for sample in (True, False):
+                census = subset.run(summarise(encoder.view, counting, ""), sample)
+                events = census.cells.sum(1) - census.cells[:, 1:].max(1)
+                if events[0] >= _SAMPLE_EVENTS * len(centre) and events[census.occupied].min() >= _SAMPLE_EVENTS:
+                    break
+            start = subset.run(pilot(encoder, census.stored_rows, start, theta=False), sample)
         found = evaluated(start.coefficients)
         assert found.gram and found.census
         if not np.isfinite(objective(found)):
             raise too_large()
-        chosen = self._chosen(found, design.columns, shards.shards)
+        chosen = self._chosen(found, design.columns, subset.subsets.count)
         report.votes += chosen
         if not linear:
             # A quadratic is truest near its own point, and the answer will be near the fit of the chosen columns.

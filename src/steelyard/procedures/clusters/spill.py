@@ -7,7 +7,7 @@ import numpy as np
 
 from steelyard.design.weights import Weights, weighted
 from steelyard.kernels.hashing import buckets_of, stream
-from steelyard.kernels.matrix import Dense, Layout, Matrix
+from steelyard.kernels.matrix import Layout, Matrix
 from steelyard.models.contract import Scores
 from steelyard.summaries.partition import LinePartition, Store
 
@@ -31,15 +31,12 @@ class Spill:
         assert scores.clusters is not None
         x, keys, counts = scores.x, scores.clusters, scores.weights.frequency
         leading = [keys.view(np.float64), weighted(scores.score, counts), weighted(scores.information, counts)]
-        lines = np.concatenate([leading, x.dense.array(), x.codes, x.values])
-        self.partition.update((lines, buckets_of(_KEY, keys, self.partition.shards)))
+        self.partition.update((x.lines(leading), buckets_of(_KEY, keys, self.partition.shards)))
 
     def merge(self, other: Self) -> None:
         self.partition.merge(other.partition)
 
     def read(self, shard: int) -> Iterator[Scores]:
-        ends = np.cumsum([_LEADING, self._layout.dense, len(self._layout.slots)])
         for lines in self.partition.read(shard):
-            (keys, score, information), dense, codes, values = np.split(lines, ends)
-            x = Matrix(self._layout, Dense(dense), codes.astype(np.uint32), values)
+            (keys, score, information), x = lines[:_LEADING], Matrix.of_lines(self._layout, lines[_LEADING:])
             yield Scores(x, score, information, Weights(), keys.view(np.uint64))
