@@ -53,6 +53,8 @@ class Job:
     target: float = 2
     grows: bool = True
     """Whether it is also run on ten times the rows."""
+    updates: bool = False
+    """Whether steelyard first fits the small input, and then takes the rows as new ones. Peers fit only the new."""
     scaled: bool = False
     """Whether the peers are too slow for more than the small input, and have their time scaled up from that."""
 
@@ -207,6 +209,14 @@ JOBS = {
         {"river": rivals.river},
         target=50,
     ),
+    "update": Job(
+        "Least squares takes new rows",
+        tables.few_matter,
+        "y ~ .",
+        squared,
+        {"scikit-learn, no errors": sklearn("linear_model.LinearRegression"), "statsmodels": rivals.robust_ols},
+        updates=True,
+    ),
     "sparse-path": Job(
         "Logistic lasso path, 20,000 texts",
         tables.short_prose,
@@ -223,7 +233,6 @@ JOBS = {
         squared,
         PATHS,
         target=1,
-        grows=False,
     ),
 }
 
@@ -232,11 +241,13 @@ JOBS["wide-cv"] = replace(
     title="The same, chosen by 5 folds",
     model=_Chosen("y ~ .", folds=5, frequencies=False),
     peers={"adelie": rivals.adelie_cv},
+    grows=False,
 )
 
 
 def ours(job, paths):
-    fit = sy.fit(job.model, paths, **job.options)
+    fit = sy.fit(job.model, job.path(paths[0].parent, SMALL) if job.updates else paths, **job.options)
+    fit = fit.update(paths) if job.updates else fit
 
     def predict(new):
         found = fit.predict(new)

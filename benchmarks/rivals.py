@@ -42,6 +42,12 @@ def sklearn(path, method="predict", **options):
     return fit
 
 
+def robust_ols(frame):
+    import statsmodels.api as sm
+
+    return linear(sm.OLS(frame["y"].to_numpy(), with_ones(frame)).fit(cov_type="HC1").params)
+
+
 def rlm(frame):
     import statsmodels.api as sm
 

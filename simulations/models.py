@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -23,6 +24,19 @@ def coefficient(model, make, term, truth, **options):
     def errors(rng, seed):
         table = sy.fit(model, make(rng), seed=seed, **options).table()
         return table.filter(term=term).select("estimate", "lower", "upper").to_numpy() - truth
+
+    return errors
+
+
+def updated(formula, make, cuts, term, truth):
+    """Least squares on the rows before the first cut, which then takes the others a run at a time."""
+
+    def errors(rng, seed):
+        frame = make(rng)
+        fit = sy.fit(formula, frame[: cuts[0]])
+        for start, stop in pairwise([*cuts, frame.height]):
+            fit = fit.update(frame[start:stop])
+        return fit.table().filter(term=term).select("estimate", "lower", "upper").to_numpy() - truth
 
     return errors
 
@@ -152,6 +166,18 @@ SCENARIOS = [
         coefficient(
             sy.GLM("y ~ x + z + I(g == 'd')", family="binomial"), events(40_000, -6), "Intercept", -6, negatives=0.02
         ),
+    ),
+    Scenario(
+        "Least squares updated five times, noise that grows with x",
+        updated("y ~ x + z", linear(600, fanning), range(100, 600, 100), "x", 1),
+    ),
+    Scenario(
+        "The same, from the 30 rows with least x",
+        updated("y ~ x + z", lambda rng: linear(300, fanning)(rng).sort("x"), [30], "x", 1),
+    ),
+    Scenario(
+        "An update that brings a level with 5 rows",
+        updated("y ~ x + g", lambda rng: thin_level(5, normal)(rng).sort(pl.col("g") == "rare"), [100], "g[T.rare]", 0),
     ),
     Scenario("Online, least squares, 1,000 rows", coefficient(sy.Online("y ~ x + z"), linear(1000, fanning), "x", 1)),
     Scenario("Online, logistic, 20,000 rows, a correlated column", coefficient(ONLINE, events(20_000, -2), "x", 1)),
