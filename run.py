@@ -34,8 +34,8 @@ def install(extras):
 
 
 def main(arguments):
-    if sys.version_info < (3, 11):  # noqa: UP036
-        sys.exit("steelyard needs Python 3.11 or newer.")
+    if sys.version_info < (3, 15):
+        sys.exit("steelyard needs Python 3.15 or newer.")
     extras = None
     if arguments[:1] == ["--extras"]:
         extras, arguments = "".join(arguments[1:2]), arguments[2:]

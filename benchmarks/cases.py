@@ -6,8 +6,6 @@ from pathlib import Path
 import polars as pl
 import pyarrow.parquet as pq
 
-import steelyard as sy
-
 FAMILIES = {"linear": "gaussian", "logistic": "binomial", "poisson": "poisson", "gamma": "gamma"}
 
 
@@ -46,6 +44,8 @@ class Case:
         path = self.path(folder)
         if path.exists():
             return
+        import steelyard as sy
+
         data = sy.simulate(self.kind, rows=self.rows, columns=self.columns, factors=self.factors, seed=1)
         if self.storage in ("parquet", "csv", "frame"):
             data.write(path)

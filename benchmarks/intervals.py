@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
-from benchmarks.publishing import ENVIRONMENT, ROOT, cell, data_folder, peak_bytes, publish, table, verdict
+from benchmarks.publishing import ENVIRONMENT, ROOT, cell, data_folder, peak_bytes, publish, python_for, table, verdict
 
 ROWS, SMALL, REPLICATES = 10_000_000, 1000, 1000
 # A peer's time for 1,000 replicates is drawn as a straight line through its times for these.
@@ -116,7 +116,12 @@ def peer_worker(statistic, path, rows, name):
 
 
 def in_process(*arguments):
-    command = [sys.executable, "-m", "benchmarks.intervals", *map(str, arguments)]
+    command = [
+        python_for("steelyard" if arguments[0] == "ours" else "peer"),
+        "-m",
+        "benchmarks.intervals",
+        *map(str, arguments),
+    ]
     return json.loads(subprocess.run(command, cwd=ROOT, env=ENVIRONMENT, check=True, stdout=subprocess.PIPE).stdout)
 
 

@@ -12,7 +12,6 @@ import numpy as np
 import polars as pl
 import pyarrow.parquet as pq
 
-import steelyard as sy
 from benchmarks import rivals, tables
 from benchmarks.publishing import cell, data_folder, in_own_process, peak_bytes, publish, table, verdict
 from benchmarks.rivals import sklearn
@@ -46,7 +45,8 @@ def log_loss(y, found):
 class Job:
     title: str
     data: Callable
-    model: object
+    model: Callable
+    """Of the steelyard module."""
     loss: Callable
     peers: dict
     options: dict = field(default_factory=dict)
@@ -70,17 +70,16 @@ class Job:
                 pq.write_table(frame.to_arrow(), path, row_group_size=125_000, use_dictionary=False)
 
 
-class _Path(sy.Lasso):
+def whole_path(sy, formula, rule, **options):
     """Down to the end of the peers' path, where all are scored."""
 
-    rules = ("deviance",)
+    class Path(sy.Lasso):
+        rules = (rule,)
 
-    def ladder(self, fitter, downhill):
-        return super().ladder(fitter, downhill)[0] * rivals.path_shares(fitter.layout.sparse)
+        def ladder(self, fitter, downhill):
+            return super().ladder(fitter, downhill)[0] * rivals.path_shares(fitter.layout.sparse)
 
-
-class _Chosen(_Path):
-    rules = ("min",)
+    return Path(formula, rule=rule, frequencies=False, **options)
 
 
 PLAIN = {"inference": "none"}
@@ -90,29 +89,31 @@ JOBS = {
     "huber": Job(
         "Huber",
         tables.heavy_tailed,
-        sy.Huber("y ~ ."),
+        lambda sy: sy.Huber("y ~ ."),
         absolute,
         {"scikit-learn": sklearn("linear_model.HuberRegressor"), "statsmodels": rivals.rlm},
     ),
     "quantile": Job(
         "Quantile, 0.9",
         tables.heavy_tailed,
-        sy.Quantile("y ~ .", quantile=0.9),
+        lambda sy: sy.Quantile("y ~ .", quantile=0.9),
         check,
         {"quantes, smoothed": rivals.conquer, "pyfixest": rivals.pyfixest_quantile, "statsmodels": rivals.quantreg},
     ),
     "additive": Job(
         "Additive, 4 smooths",
         tables.curved,
-        "y ~ s(x1) + s(x2) + s(x3) + s(x4)",
+        lambda sy: "y ~ s(x1) + s(x2) + s(x3) + s(x4)",
         squared,
         {"scikit-learn": rivals.spline_ridge, "pyGAM": rivals.pygam},
     ),
-    "loess": Job("Local regression", tables.curved, sy.Loess("y ~ x1"), squared, {"statsmodels": rivals.lowess}),
+    "loess": Job(
+        "Local regression", tables.curved, lambda sy: sy.Loess("y ~ x1"), squared, {"statsmodels": rivals.lowess}
+    ),
     "fourier": Job(
         "200 Fourier features",
         tables.curved,
-        "y ~ rff(x1, x2, x3, x4)",
+        lambda sy: "y ~ rff(x1, x2, x3, x4)",
         squared,
         {"scikit-learn": rivals.fourier_ridge},
         PLAIN,
@@ -120,7 +121,7 @@ JOBS = {
     "multinomial": Job(
         "Multinomial, 5 classes, no errors",
         tables.classes,
-        sy.GLM("y ~ .", family="multinomial"),
+        lambda sy: sy.GLM("y ~ .", family="multinomial"),
         log_loss,
         {"scikit-learn": SOFTMAX()},
         PLAIN,
@@ -128,66 +129,70 @@ JOBS = {
     "multinomial-errors": Job(
         "The same with robust errors",
         tables.classes,
-        sy.GLM("y ~ .", family="multinomial"),
+        lambda sy: sy.GLM("y ~ .", family="multinomial"),
         log_loss,
         {"statsmodels": rivals.mnlogit},
     ),
     "multinomial-lasso": Job(
         "Multinomial lasso, one penalty",
         tables.classes,
-        sy.Lasso("y ~ .", family="multinomial", penalty=1e-3, frequencies=False),
+        lambda sy: sy.Lasso("y ~ .", family="multinomial", penalty=1e-3, frequencies=False),
         log_loss,
         {"adelie": rivals.adelie_multinomial},
     ),
     "svm": Job(
         "SVM, one penalty",
         tables.binary,
-        sy.SVM("y ~ .", penalty=1e-4),
+        lambda sy: sy.SVM("y ~ .", penalty=1e-4),
         wrong,
         {"scikit-learn": partial(rivals.svc, dual=False)},
     ),
     "bayes": Job(
         "Naive Bayes, 5 classes",
         tables.classes,
-        sy.NaiveBayes("y ~ ."),
+        lambda sy: sy.NaiveBayes("y ~ ."),
         log_loss,
         {"scikit-learn": sklearn("naive_bayes.GaussianNB", "predict_proba")},
     ),
     "lda": Job(
         "LDA, 5 classes",
         tables.classes,
-        sy.LDA("y ~ ."),
+        lambda sy: sy.LDA("y ~ ."),
         log_loss,
         {"scikit-learn": sklearn("discriminant_analysis.LinearDiscriminantAnalysis", "predict_proba", solver="lsqr")},
     ),
     "text-bayes": Job(
-        "Naive Bayes on text", tables.prose, sy.NaiveBayes("y ~ text(text)"), wrong, {"scikit-learn": rivals.text_bayes}
+        "Naive Bayes on text",
+        tables.prose,
+        lambda sy: sy.NaiveBayes("y ~ text(text)"),
+        wrong,
+        {"scikit-learn": rivals.text_bayes},
     ),
     "text-svm": Job(
         "SVM on text, one penalty",
         tables.prose,
-        sy.SVM("y ~ text(text)", penalty=1e-4),
+        lambda sy: sy.SVM("y ~ text(text)", penalty=1e-4),
         wrong,
         {"scikit-learn": partial(rivals.svc, prepare=rivals.hashed, dual=False)},
     ),
     "stepwise": Job(
         "Stepwise, 50 columns, 5 folds",
         tables.few_matter,
-        sy.Stepwise("y ~ .", folds=5, steps=20),
+        lambda sy: sy.Stepwise("y ~ .", folds=5, steps=20),
         squared,
         {"scikit-learn's OMP": sklearn("linear_model.OrthogonalMatchingPursuitCV", max_iter=20)},
     ),
     "conquer": Job(
         "Split and conquer, logistic, 50 columns",
         tables.few_matter_binary,
-        sy.SplitAndConquer("y ~ .", family="binomial"),
+        lambda sy: sy.SplitAndConquer("y ~ .", family="binomial"),
         log_loss,
         {"adelie": rivals.adelie_bic},
     ),
     "rare": Job(
         "5% of negatives, 5M rows",
         tables.rare,
-        sy.GLM("y ~ .", family="binomial"),
+        lambda sy: sy.GLM("y ~ .", family="binomial"),
         log_loss,
         {"Polars and glum": rivals.subsampled},
         {"negatives": 0.05},
@@ -195,7 +200,7 @@ JOBS = {
     "online": Job(
         "Online: 4 rates, 15 replicas of each",
         tables.binary,
-        sy.Online("y ~ .", family="binomial"),
+        lambda sy: sy.Online("y ~ .", family="binomial"),
         log_loss,
         {"river, scaled up from 10,000 rows": rivals.river_race},
         scaled=True,
@@ -204,7 +209,7 @@ JOBS = {
     "online-one": Job(
         "Online: one model",
         tables.binary,
-        sy.Online("y ~ .", family="binomial", rates=1, replicas=0),
+        lambda sy: sy.Online("y ~ .", family="binomial", rates=1, replicas=0),
         log_loss,
         {"river": rivals.river},
         target=50,
@@ -212,7 +217,7 @@ JOBS = {
     "update": Job(
         "Least squares takes new rows",
         tables.few_matter,
-        "y ~ .",
+        lambda sy: "y ~ .",
         squared,
         {"scikit-learn, no errors": sklearn("linear_model.LinearRegression"), "statsmodels": rivals.robust_ols},
         updates=True,
@@ -220,7 +225,7 @@ JOBS = {
     "sparse-path": Job(
         "Logistic lasso path, 20,000 texts",
         tables.short_prose,
-        _Path("y ~ text(text)", family="binomial", rule="deviance", frequencies=False),
+        lambda sy: whole_path(sy, "y ~ text(text)", "deviance", family="binomial"),
         log_loss,
         PATHS,
         target=1,
@@ -229,7 +234,7 @@ JOBS = {
     "wide-path": Job(
         "Lasso path, 500 x 100,000",
         tables.wide,
-        _Path("y ~ .", rule="deviance", frequencies=False),
+        lambda sy: whole_path(sy, "y ~ .", "deviance"),
         squared,
         PATHS,
         target=1,
@@ -239,14 +244,16 @@ JOBS = {
 JOBS["wide-cv"] = replace(
     JOBS["wide-path"],
     title="The same, chosen by 5 folds",
-    model=_Chosen("y ~ .", folds=5, frequencies=False),
+    model=lambda sy: whole_path(sy, "y ~ .", "min", folds=5),
     peers={"adelie": rivals.adelie_cv},
     grows=False,
 )
 
 
 def ours(job, paths):
-    fit = sy.fit(job.model, job.path(paths[0].parent, SMALL) if job.updates else paths, **job.options)
+    import steelyard as sy
+
+    fit = sy.fit(job.model(sy), job.path(paths[0].parent, SMALL) if job.updates else paths, **job.options)
     fit = fit.update(paths) if job.updates else fit
 
     def predict(new):

@@ -49,9 +49,14 @@ def publish(page, name, text):
     path.write_text(f"{before}{opening}\n{text}\n{closing}{rest.split(closing)[1]}", encoding="utf-8")
 
 
+def python_for(contestant):
+    """Some peers have no build for our Python. Whatever their processes import must therefore not import steelyard."""
+    return sys.executable if contestant == "steelyard" else os.environ.get("PEERS_PYTHON", sys.executable)
+
+
 def in_own_process(module, *arguments, seconds=150):
-    """What the module's `contest` prints last, as JSON."""
-    command = [sys.executable, "-c", f"import sys; from {module} import contest; contest(*sys.argv[1:])"]
+    """What the module's `contest` prints last, as JSON. The first argument names the contestant."""
+    command = [python_for(arguments[0]), "-c", f"import sys; from {module} import contest; contest(*sys.argv[1:])"]
     try:
         done = subprocess.run(
             [*command, *map(str, arguments)], cwd=ROOT, env=ENVIRONMENT, capture_output=True, timeout=seconds

@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +18,7 @@ import psutil
 
 from benchmarks.cases import CASES
 from benchmarks.contestants import PEERS
-from benchmarks.publishing import ENVIRONMENT, ROOT, cell, data_folder, publish, table, verdict
+from benchmarks.publishing import ENVIRONMENT, ROOT, cell, data_folder, publish, python_for, table, verdict
 
 # A peer that is clearly not the fastest is stopped, except in the two main cases.
 PATIENCE = 1.5
@@ -35,7 +34,7 @@ print(smf.ols("arr_delay ~ dep_delay + distance + carrier", data).fit(cov_type="
 
 
 def contest(name, contestant, folder, limit=None, copies=1):
-    command = [sys.executable, "-m", "benchmarks.worker", name, contestant, str(folder), str(copies)]
+    command = [python_for(contestant), "-m", "benchmarks.worker", name, contestant, str(folder), str(copies)]
     with tempfile.NamedTemporaryFile("r") as log, Path(log.name).open("w") as out:
         process = subprocess.Popen(command, cwd=ROOT, env=ENVIRONMENT, stdout=out, stderr=subprocess.STDOUT)
         lines, started, failure = [], None, None
@@ -133,16 +132,23 @@ def process_table(folder):
     return table(["command", "whole process", "target"], rows)
 
 
-def setting():
-    packages = ", ".join(
-        f"{name} {version(name)}"
-        for name in ("steelyard", "numpy", "numba", "polars", "pyarrow", *PEERS, "rapidstats", "scipy", "scikit-learn")
+def versions(contestant, *names):
+    report = (
+        "import sys, platform; from importlib.metadata import version; "
+        "print('Python', platform.python_version(), *(f', {name} {version(name)}' for name in sys.argv[1:]))"
     )
+    printed = subprocess.check_output([python_for(contestant), "-c", report, *names], text=True)
+    return printed.strip().replace(" ,", ",")
+
+
+def setting():
+    own = versions("steelyard", "steelyard", "numpy", "numba", "polars", "pyarrow")
+    peers = versions("peers", *PEERS, "rapidstats", "scipy", "scikit-learn")
     described = Path("/proc/cpuinfo").read_text() if sys.platform == "linux" else ""
     processor = described.partition("model name")[2].partition("\n")[0].strip(": \t") or platform.machine()
     memory = psutil.virtual_memory().total / 2**30
     machine = f"{os.cpu_count()} cores ({processor}) and {memory:.0f} GB"
-    return f"Measured on {machine}, with Python {platform.python_version()}, {packages}."
+    return f"Measured on {machine}, with {own}. Peers had {peers}."
 
 
 def main():

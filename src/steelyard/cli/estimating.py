@@ -9,6 +9,7 @@ from steelyard.cli.printing import print_json
 from steelyard.contracts.errors import SteelyardError, counted, printable, require_choice
 from steelyard.results.estimates import PLOTS, Estimates
 from steelyard.sources.writing import check_output, write_frames
+lazy from steelyard.report.plots import check_image
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,6 @@ class Delivery:
         if self.output is not None:
             check_output(self.output, inputs)
         if self.plot is not None:
-            from steelyard.report.plots import check_image
-
             check_image(self.plot, inputs)
 
     def __call__(self, result: Estimates, confidence: float, inputs: Sequence[str | Path]) -> None:

@@ -10,6 +10,7 @@ from steelyard.cli.printing import print_json
 from steelyard.contracts.errors import SteelyardError, require_choice
 from steelyard.contracts.output import check_destination
 from steelyard.results.fit import Fit
+lazy from steelyard.report.plots import check_image
 
 
 def _options_of(model: str) -> set[str]:
@@ -38,7 +39,7 @@ class Delivery:
     plot_kind: str | None
 
     @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> "Delivery":
+    def taken_from(cls, options: dict[str, Any]) -> Delivery:
         return cls(*map(options.pop, ("as_json", "exp", "test", "save", "plot", "plot_kind")))
 
     def check(self, inputs: Sequence[str], model: Any = None) -> None:
@@ -52,8 +53,6 @@ class Delivery:
         if model and self.plot_kind is not None:
             require_choice("kind of plot", self.plot_kind, model.capabilities.plots)
         if self.plot is not None:
-            from steelyard.report.plots import check_image
-
             check_image(self.plot, inputs)
 
     def __call__(self, result: Fit) -> None:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+lazy from array_api_compat import array_namespace
 
 Array = Any
 """Of any library that follows the standard."""
@@ -31,8 +32,6 @@ def namespace_of(array: Array) -> Any:
     """The functions that work on it."""
     if isinstance(array, np.ndarray | np.generic):
         return np
-    from array_api_compat import array_namespace
-
     return array_namespace(array)
 
 

@@ -3,12 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import TypeVar
-
-T = TypeVar("T")
 
 
-def in_order(pool: ThreadPoolExecutor, tasks: Iterable[Callable[[], T]], ahead: int) -> Generator[T, None, None]:
+def in_order[T](pool: ThreadPoolExecutor, tasks: Iterable[Callable[[], T]], ahead: int) -> Generator[T]:
     """The tasks' results in order, with at most `ahead` started and not yet consumed."""
     running: deque[Future[T]] = deque()
     try:

@@ -8,15 +8,11 @@ result. Plans nest with `yield from`, and `together` lets several share each rea
 from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Generic, Protocol, Self, TypeVar
+from typing import Any, Protocol, Self
 
 import polars as pl
 
 from steelyard.contracts.source import Table
-
-Block = TypeVar("Block")
-Seen = TypeVar("Seen", contravariant=True)
-T = TypeVar("T")
 
 
 class Mergeable(Protocol):
@@ -24,17 +20,13 @@ class Mergeable(Protocol):
         """Absorb the summary of the rows that follow. A new summary is neutral."""
 
 
-class Summary(Mergeable, Protocol[Seen]):
+class Summary[Seen](Mergeable, Protocol):
     def update(self, block: Seen, /) -> None:
         """Absorb a block, which may be empty, and which must not be altered."""
 
 
-S = TypeVar("S", bound=Summary[Any])
-M = TypeVar("M", bound=Mergeable)
-
-
 @dataclass(frozen=True, eq=False)
-class View(Generic[Block]):
+class View[Block]:
     """The columns to read, and how a frame of them becomes a block."""
 
     table: Table
@@ -78,10 +70,10 @@ class Tasks:
     """What one needs, so that no more run at once than the memory limit allows."""
 
 
-Plan = Generator[Pass | Peek | Tasks, Any, T]
+type Plan[T] = Generator[Pass | Peek | Tasks, Any, T]
 
 
-def summarise(view: View[Any], summary: Callable[[], S], label: str) -> Plan[S]:
+def summarise[S: Summary[Any]](view: View[Any], summary: Callable[[], S], label: str) -> Plan[S]:
     return (yield Pass(view, summary, label))
 
 
@@ -89,34 +81,34 @@ def summarise_in_turn(view: View[Any], learner: Callable[[], Any], label: str) -
     return (yield Pass(view, learner, label, in_turn=True))
 
 
-def peek(view: View[Block]) -> Plan[Block | None]:
+def peek[Block](view: View[Block]) -> Plan[Block | None]:
     return (yield Peek(view))
 
 
-def run_tasks(work: Sequence[Callable[[], M]], label: str) -> Plan[M]:
+def run_tasks[M: Mergeable](work: Sequence[Callable[[], M]], label: str) -> Plan[M]:
     return (yield Tasks(work, label))
 
 
-class _Results(list[T]):
+class _Results[T](list[T]):
     def merge(self, other: Self) -> None:
         self.extend(other)
 
 
-def _listed(task: Callable[[], T]) -> _Results[T]:
+def _listed[T](task: Callable[[], T]) -> _Results[T]:
     return _Results([task()])
 
 
-def map_tasks(work: Sequence[Callable[[], T]], label: str, task_bytes: int = 0) -> Plan[list[T]]:
+def map_tasks[T](work: Sequence[Callable[[], T]], label: str, task_bytes: int = 0) -> Plan[list[T]]:
     """Every task's result, in order."""
     return (yield Tasks([partial(_listed, task) for task in work], label, task_bytes)) if work else []
 
 
-def feed_tasks(consumer: M, work: Sequence[Callable[[], Any]], label: str) -> Plan[M]:
+def feed_tasks[M: Mergeable](consumer: M, work: Sequence[Callable[[], Any]], label: str) -> Plan[M]:
     """Merge the tasks' results into `consumer`, in order."""
     return (yield Tasks([lambda: consumer, *work], label))
 
 
-def run_plan(plan: Plan[T], respond: Callable[[Pass | Peek | Tasks], Any]) -> T:
+def run_plan[T](plan: Plan[T], respond: Callable[[Pass | Peek | Tasks], Any]) -> T:
     answer = None
     while True:
         try:
@@ -128,7 +120,7 @@ def run_plan(plan: Plan[T], respond: Callable[[Pass | Peek | Tasks], Any]) -> T:
         answer = respond(request)
 
 
-def run_here(plan: Plan[T]) -> T:
+def run_here[T](plan: Plan[T]) -> T:
     """The result of a plan that has its data at hand. Its passes and tasks run one by one in this thread."""
     kept: dict[View[Any], list[Any]] = {}
 
@@ -165,12 +157,14 @@ class _Mapped:
         self.inner.merge(other.inner)
 
 
-def summarise_as(view: View[Block], convert: Callable[[Block], Any], summary: Callable[[], S], label: str) -> Plan[S]:
+def summarise_as[Block, S: Summary[Any]](
+    view: View[Block], convert: Callable[[Block], Any], summary: Callable[[], S], label: str
+) -> Plan[S]:
     """A pass whose summary sees converted blocks. Unlike a new view, it can use the blocks already kept."""
     return summarise_pieces(view, lambda block: [convert(block)], summary, label)
 
 
-def summarise_pieces(
+def summarise_pieces[Block, S: Summary[Any]](
     view: View[Block], convert: Callable[[Block], Iterable[Any]], summary: Callable[[], S], label: str
 ) -> Plan[S]:
     """As `summarise_as`, where a block becomes any number of others."""

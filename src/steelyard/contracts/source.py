@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import polars as pl
 
@@ -12,7 +12,6 @@ from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.excerpt import Bounds, Excerpt, Extent, Unsampleable
 from steelyard.contracts.workspace import Workspace
 
-T = TypeVar("T")
 Schema = Mapping[str, pl.DataType]
 Condition = Callable[[pl.DataFrame], pl.Series]
 
@@ -43,10 +42,10 @@ class Table(Protocol):
     ) -> Iterator[pl.DataFrame]:
         """The part's rows in order, in frames of bounded size. With `threads`, decode in parallel."""
 
-    def where(self, condition: Condition, columns: Sequence[str], text: str) -> "Table":
+    def where(self, condition: Condition, columns: Sequence[str], text: str) -> Table:
         """The rows for which `condition`, which looks at `columns` and is written `text`, is true."""
 
-    def alone(self, part: int) -> "Table":
+    def alone(self, part: int) -> Table:
         """One part, whose rows keep their positions, for a worker."""
 
     def fingerprint(self) -> str:
@@ -143,7 +142,7 @@ class Glanced(Derived):
         return self._source.known_columns
 
 
-def at_a_glance(source: Source, parse: Callable[[Source], T]) -> T:
+def at_a_glance[T](source: Source, parse: Callable[[Source], T]) -> T:
     """Checks text against the known columns, and looks for more only if those will not do."""
     try:
         return parse(Glanced(source))

@@ -56,7 +56,7 @@ class Polynomial:
         product = (x - self.centres[degree]) * found[-1]
         return product - self.norms[degree] * found[-2] if degree else product
 
-    def learn(self, name: str, view: Weighted, moments: Moments) -> Plan["Polynomial"]:
+    def learn(self, name: str, view: Weighted, moments: Moments) -> Plan[Polynomial]:
         learned = replace(self, centres=(moments.mean,), norms=(moments.weight**0.5,))
         spread = (moments.squares / moments.weight) ** 0.5
         while not self.raw and len(learned.norms) <= self.degree:
@@ -70,7 +70,7 @@ class Polynomial:
             )
         return learned
 
-    def restored(self, saved: dict[str, Any]) -> "Polynomial":
+    def restored(self, saved: dict[str, Any]) -> Polynomial:
         return replace(self, centres=floats(saved["centres"]), norms=floats(saved["norms"]))
 
     def _reweighted(self, view: Weighted, frame: pl.DataFrame) -> tuple[Floats, Floats]:
@@ -113,7 +113,7 @@ class Spline:
         basis[:, ~np.isfinite(x)] = np.nan
         return list(basis if self.intercept else basis[1:])
 
-    def learn(self, name: str, view: Weighted, moments: Moments) -> Plan["Spline"]:
+    def learn(self, name: str, view: Weighted, moments: Moments) -> Plan[Spline]:
         lower = moments.least if self.lower is None else self.lower
         upper = moments.greatest if self.upper is None else self.upper
         knots = self.knots
@@ -126,5 +126,5 @@ class Spline:
             )
         return replace(self, knots=knots, lower=lower, upper=upper)
 
-    def restored(self, saved: dict[str, Any]) -> "Spline":
+    def restored(self, saved: dict[str, Any]) -> Spline:
         return replace(self, knots=floats(saved["knots"]), lower=float(saved["lower"]), upper=float(saved["upper"]))

@@ -48,7 +48,7 @@ class Design:
     what those do not explain."""
 
     @classmethod
-    def unshifted(cls, columns: Columns) -> "Design":
+    def unshifted(cls, columns: Columns) -> Design:
         return cls(columns, np.zeros(len(columns.dense) + len(columns.slots)))
 
     @property
@@ -110,7 +110,7 @@ class Design:
         rotated[list(self.dependent)] = 0.0
         return Dense(rotated)
 
-    def centred_on(self, x: Matrix, slots: bool = True) -> "Design":
+    def centred_on(self, x: Matrix, slots: bool = True) -> Design:
         """Shifted to the middle of some unshifted rows. Any shift gives the same fit; a near one, more digits.
 
         A level absorbs the shift of a number in its slot, which will not do if the level is penalised.
@@ -123,7 +123,7 @@ class Design:
         ]
         return replace(self, shifts=np.where(movable, middles, 0.0))
 
-    def rotated_by(self, r: Floats) -> tuple["Design", Floats]:
+    def rotated_by(self, r: Floats) -> tuple[Design, Floats]:
         """The design whose dense columns are orthonormal, given the R of the present ones.
 
         Also returns the matrix that carries present coefficients over to it.

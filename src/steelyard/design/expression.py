@@ -52,7 +52,7 @@ class Expression:
     """The centre and divisor of each `center`, `scale` or `impute` in it, innermost first, once learned."""
 
     @classmethod
-    def parse(cls, text: str, columns: Collection[str], where: str = "the data") -> "Expression":
+    def parse(cls, text: str, columns: Collection[str], where: str = "the data") -> Expression:
         return cls(text, syntax.parse(text, columns, where))
 
     @cached_property
@@ -117,7 +117,7 @@ class _Compiler:
             case ast.BinOp(_, ast.BitXor(), _):
                 raise SteelyardError("Write a power with **, not ^.")
             case ast.Compare(left, ops, rights):
-                links = map(self._compare, [left, *rights], ops, rights)
+                links = map(self._compare, [left, *rights[:-1]], ops, rights, strict=True)
                 return Value(pl.all_horizontal(links), "boolean")
             case ast.IfExp(test, yes, no):
                 return choose(self.compile(test), self.compile(yes), self.compile(no))

@@ -5,6 +5,7 @@ from functools import cached_property
 
 import numpy as np
 import polars as pl
+lazy from scipy.stats import binom
 
 from steelyard.contracts.arrays import Codes, Flags, Floats, Keys
 from steelyard.contracts.plan import Plan, View
@@ -48,7 +49,7 @@ class Folds:
     def columns(self) -> tuple[str, ...]:
         return (*self._marker.columns, POSITION)
 
-    def learn(self, table: Table) -> Plan["Folds"]:
+    def learn(self, table: Table) -> Plan[Folds]:
         def times(frame: pl.DataFrame) -> tuple[Floats, Floats]:
             found = self._marker(frame).time
             assert found is not None
@@ -92,8 +93,6 @@ class Folds:
 
     def copies(self, positions: Keys, counts: Floats, cells: Codes) -> Floats:
         """How many of each row's copies fall into each cell. A row without copies stays in its own."""
-        from scipy.stats import binom
-
         dealt, many = (cells[:, None] == np.arange(self.cells)) * 1.0, np.flatnonzero(counts > 1)
         left = counts[many]
         for cell in range(self.cells):

@@ -39,7 +39,7 @@ class Formula:
     bulk: tuple[str, ...] = ()
     """Further terms, each a plain column, that are too many to have been made into variables."""
 
-    def expanded(self, names: Sequence[str]) -> "Formula":
+    def expanded(self, names: Sequence[str]) -> Formula:
         """With these taken out of the bulk, as the last terms."""
         variables, taken = tuple(Variable(name, Expression(name, ast.Name(name))) for name in names), set(names)
         terms = tuple((len(self.variables) + place,) for place in range(len(names)))

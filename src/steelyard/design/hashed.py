@@ -75,7 +75,7 @@ class Hashed:
         values = np.ones(indptr[-1]) if self.binary else counts[: indptr[-1]]
         return sparse.csr_array((values, indices[: indptr[-1]], indptr), (len(texts), len(self.buckets)))
 
-    def joined(self, other: "Hashed") -> "Hashed":
+    def joined(self, other: Hashed) -> Hashed:
         """With the buckets of both. Names that are known stay."""
         buckets, places = np.unique(np.concatenate([self.buckets, other.buckets]), return_index=True)
         names = self.names + other.names
@@ -84,7 +84,7 @@ class Hashed:
     def to_record(self) -> dict[str, Any]:
         return {"buckets": self.buckets, "names": self.names}
 
-    def restored(self, saved: dict[str, Any]) -> "Hashed":
+    def restored(self, saved: dict[str, Any]) -> Hashed:
         hashed = replace(self, buckets=np.asarray(saved["buckets"], np.int64), names=list(map(str, saved["names"])))
         if np.count_nonzero(hashed._columns >= 0) != len(hashed.names) or hashed.buckets.shape != (len(hashed.names),):
             raise ValueError("its words and their buckets differ in number")

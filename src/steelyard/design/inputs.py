@@ -27,7 +27,7 @@ class Inputs:
     """Of the columns that declared one."""
 
     @classmethod
-    def of(cls, schema: Schema, names: Sequence[str]) -> "Inputs":
+    def of(cls, schema: Schema, names: Sequence[str]) -> Inputs:
         orders = {name: dtype.categories.to_list() for name in names if isinstance(dtype := schema[name], pl.Enum)}
         return cls({name: kind_of(name, schema[name]) for name in names}, orders)
 

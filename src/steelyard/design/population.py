@@ -37,7 +37,7 @@ class Population:
     cluster_strata: Codes
 
     @classmethod
-    def whole(cls, structure: Structure, rows: float) -> "Population":
+    def whole(cls, structure: Structure, rows: float) -> Population:
         """One group and one stratum, with no list of clusters."""
         return cls(
             structure, None, pl.DataFrame(), np.array([rows]), None, np.array([rows]), None, np.empty(0, np.uint32)
@@ -51,7 +51,7 @@ class Population:
     def stratum_of(self, marked: Marked) -> Codes | None:
         return None if self.strata is None or marked.stratum is None else self.strata.find(marked.stratum)
 
-    def renumbered(self, order: Indices) -> "Population":
+    def renumbered(self, order: Indices) -> Population:
         if self.groups is None:
             return self
         return replace(

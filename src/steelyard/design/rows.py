@@ -45,7 +45,7 @@ class Rows:
     def __len__(self) -> int:
         return len(self.y)
 
-    def runs(self, length: int) -> Iterator["Rows"]:
+    def runs(self, length: int) -> Iterator[Rows]:
         """A few rows at a time, without the counts of those that were dropped."""
         for start in range(0, len(self), length):
             own = slice(start, min(start + length, len(self)))

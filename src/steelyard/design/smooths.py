@@ -75,7 +75,7 @@ class Smooth:
         x = np.interp(np.linspace(0, 1, points), np.linspace(0, 1, len(self.knots)), self.knots)
         return [(x, x)]
 
-    def learn(self, name: str, view: Weighted, moments: Moments) -> Plan["Smooth"]:
+    def learn(self, name: str, view: Weighted, moments: Moments) -> Plan[Smooth]:
         if moments.least == moments.greatest:
             raise SteelyardError(f"Cannot fit {quoted(name)}: the value never varies.")
         knots, uneven = yield from _knots(view, moments, self.size - 2)
@@ -91,7 +91,7 @@ class Smooth:
         table[:, :, 0] -= np.einsum("icp,ip->c", table, powers.sums) / moments.weight
         return replace(self, knots=floats(knots), cubics=floats(table.ravel()), costs=floats(costs))
 
-    def restored(self, saved: dict[str, Any]) -> "Smooth":
+    def restored(self, saved: dict[str, Any]) -> Smooth:
         smooth = Smooth(self.size, *(floats(saved[name]) for name in ("knots", "cubics", "costs")))
         if not len(smooth._table):
             raise ValueError("a smooth has no knots")
@@ -120,7 +120,7 @@ def _knots(view: Weighted, moments: Moments, count: int) -> Plan[tuple[Floats, b
     found = yield from at(shares)
     weights = np.diff(shares) ** 0.6 * np.diff(found) ** 0.4
     for _ in range(count):
-        weights = np.minimum(weights, weights.sum() / min(count - 1, np.count_nonzero(weights)))
+        weights = np.minimum(weights, weights.sum() / min(count - 1, int(np.count_nonzero(weights))))
     untied = np.diff(shares) * (weights > 0)
     weights = weights / weights.sum() + untied / untied.sum()
     through = np.append(0, np.cumsum(weights)) / weights.sum()
@@ -185,17 +185,17 @@ class Fourier:
         lines = np.linspace(self.lower, self.upper, points).T
         return [(x, np.where(np.arange(len(lines)) == at, x[:, None], self.centres)) for at, x in enumerate(lines)]
 
-    def scaled(self, name: str, inputs: Sequence[Moments]) -> "Fourier":
+    def scaled(self, name: str, inputs: Sequence[Moments]) -> Fourier:
         if any(one.least == one.greatest for one in inputs):
             raise SteelyardError(f"Cannot fit {quoted(name)}: one of its inputs never varies.")
         lines = zip(*((m.mean, (m.squares / m.weight) ** 0.5, m.least, m.greatest) for m in inputs), strict=True)
         return self.restored(dict(zip(_FOURIER_STATE, [*lines, np.zeros(self.width)], strict=True)))
 
-    def centred(self, view: Weighted) -> Plan["Fourier"]:
+    def centred(self, view: Weighted) -> Plan[Fourier]:
         found = yield from summarise(view, partial(_Totals, self), "Centring the features")
         return replace(self, means=floats(found.sums / (found.weight or 1)))
 
-    def restored(self, saved: dict[str, Any]) -> "Fourier":
+    def restored(self, saved: dict[str, Any]) -> Fourier:
         state: dict[str, Any] = {name: floats(saved[name]) for name in _FOURIER_STATE}
         return replace(self, **state)
 

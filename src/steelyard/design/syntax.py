@@ -34,7 +34,7 @@ def parse_python(text: str) -> ast.expr:
     try:
         with warnings.catch_warnings(action="ignore"):
             tree = ast.parse(text.strip().replace("\n", " "), mode="eval").body
-    except (RecursionError, MemoryError):
+    except RecursionError, MemoryError:
         raise too_deep from None
     except (SyntaxError, ValueError) as error:
         hint = "Write == to compare. " if re.search(r"[^=!<>]=[^=]", text) else ""

@@ -46,7 +46,7 @@ class Value:
     def as_text(self) -> pl.Expr:
         return self.present().cast(pl.String)
 
-    def as_time(self, zone: str | None = None) -> "Value":
+    def as_time(self, zone: str | None = None) -> Value:
         """Text without an offset is taken to be in `zone`."""
         if self.kind == "time":
             return self

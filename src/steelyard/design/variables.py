@@ -198,7 +198,7 @@ def _options(call: ast.Call, names: Sequence[str], text: str, skip: int = 1) -> 
         raise SteelyardError(f"In {quoted(text)}, the options are {', '.join(names)}.")
     try:
         return {name: ast.literal_eval(node) for name, node in given.items()}
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise SteelyardError(f"In {quoted(text)}, options must be constants. Put text in quotes.") from None
 
 

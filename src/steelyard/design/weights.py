@@ -34,7 +34,7 @@ class Weights:
     sampling: Floats | None = None
     """The inverse of the row's chance of being in the data."""
 
-    def take(self, rows: Indices | slice) -> "Weights":
+    def take(self, rows: Indices | slice) -> Weights:
         return Weights(*(None if own is None else own[rows] for own in (self.frequency, self.precision, self.sampling)))
 
     @cached_property

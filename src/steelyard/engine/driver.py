@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -27,13 +27,10 @@ from steelyard.engine.resources import Resources
 from steelyard.engine.threads import Stop, keep_freed_memory, limit_blas, serial_blas
 from steelyard.sources.forking import refuse_if_stranded
 from steelyard.sources.table import even_frames
-
-if TYPE_CHECKING:
-    from steelyard.engine.remote.executors import Workers
+lazy from steelyard.engine.remote.executors import Workers
 
 _Summarised = tuple[Mergeable, int, float]
 """A summary, the part in which its rows begin, and their number."""
-T = TypeVar("T")
 
 # A part with more than this share of the rows would leave threads idle, so its frames are shared out.
 _LARGE_SHARE = 1 / 8
@@ -45,7 +42,7 @@ _THREAD_BYTES = 60 * 10**6
 
 class Driver:
     def __init__(
-        self, workspace: Workspace, pool: ThreadPoolExecutor, threads: int, workers: "Workers | None", stop: Stop
+        self, workspace: Workspace, pool: ThreadPoolExecutor, threads: int, workers: Workers | None, stop: Stop
     ) -> None:
         self.workspace = workspace
         self._pool, self._workers, self._stop = pool, workers, stop
@@ -53,7 +50,7 @@ class Driver:
         self._cache = BlockCache(workspace)
         self._checkpoint: Checkpoint | None = None
 
-    def run(self, plan: Plan[T]) -> T:
+    def run[T](self, plan: Plan[T]) -> T:
         return run_plan(plan, self._respond)
 
     @contextmanager
@@ -81,7 +78,7 @@ class Driver:
             case Tasks():
                 return self._tasks(request)
 
-    def stream(self, view: View[T], label: str) -> Iterator[T]:
+    def stream[T](self, view: View[T], label: str) -> Iterator[T]:
         """Every block in row order. Only a few are prepared ahead of a slow consumer."""
         total, done = sum(view.table.part_rows), 0
 
@@ -99,7 +96,7 @@ class Driver:
         pa.default_memory_pool().release_unused()
         self.workspace.device.release()
 
-    def _in_order(self, tasks: Iterable[Callable[[], T]], task_bytes: int = 0) -> Iterator[T]:
+    def _in_order[T](self, tasks: Iterable[Callable[[], T]], task_bytes: int = 0) -> Iterator[T]:
         ahead = min(self._ahead, max(2, self.workspace.memory_limit // max(2 * task_bytes, 1)))
         return in_order(self._pool, (partial(_quietly, task) for task in tasks), ahead)
 
@@ -158,7 +155,7 @@ class Driver:
             checkpoint.save(request, learner, len(sizes))
         return learner
 
-    def _summaries(self, request: Pass, first: int) -> Generator[_Summarised, None, None]:
+    def _summaries(self, request: Pass, first: int) -> Generator[_Summarised]:
         sizes = request.view.table.part_rows
         if not self._workers or request.view.at_hand:
             yield from self._in_order(self._pass_tasks(request, first))
@@ -206,7 +203,7 @@ def _frames(view: View[Any]) -> Iterator[pl.DataFrame]:
         yield from view.table.read(part, view.columns, threads=True)
 
 
-def _prepared(view: View[T], frames: Iterable[pl.DataFrame], shelf: list[Any] | None, first: int) -> Iterator[T]:
+def _prepared[T](view: View[T], frames: Iterable[pl.DataFrame], shelf: list[Any] | None, first: int) -> Iterator[T]:
     for place, frame in enumerate(frames, first):
         block = view.prepare(frame)
         if shelf is not None:
@@ -214,7 +211,7 @@ def _prepared(view: View[T], frames: Iterable[pl.DataFrame], shelf: list[Any] | 
         yield block
 
 
-def _quietly(task: Callable[[], T]) -> T:
+def _quietly[T](task: Callable[[], T]) -> T:
     # Overflow is expected at trial points and is caught by checking results. The setting is per thread.
     with np.errstate(all="ignore"):
         return task()

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+lazy from rich import progress
+lazy from rich.console import Console
+
 from steelyard.contracts.errors import printable
 from steelyard.contracts.workspace import Progress
 
@@ -31,9 +34,6 @@ class _Bar:
         self._display.update(self._display.task_ids[0], completed=share)
 
     def _start(self) -> None:
-        from rich import progress
-        from rich.console import Console
-
         self._display = progress.Progress(
             progress.TextColumn("{task.description}", markup=False),
             progress.BarColumn(),

@@ -6,15 +6,14 @@ from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from steelyard.contracts.devices import HOST, Device
 from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.workspace import Progress
 from steelyard.engine.threads import Stop, taking_work
-
-if TYPE_CHECKING:
-    from steelyard.engine.remote.executors import Workers
+lazy from steelyard.engine.remote.dask_cluster import DaskCluster, connected
+lazy from steelyard.engine.remote.executors import Pool, Workers
 
 
 @dataclass(frozen=True)
@@ -47,23 +46,18 @@ class Resources:
         return self.executor if type(self.executor) is ThreadPoolExecutor else None
 
     @contextmanager
-    def connected(self) -> Iterator["Resources"]:
+    def connected(self) -> Iterator[Resources]:
         """With a client in place of an address."""
         if not isinstance(self.executor, str):
             yield self
             return
-        from steelyard.engine.remote.dask_cluster import connected
-
         with connected(self.executor) as client:
             yield replace(self, executor=client)
 
-    def workers(self, spare: Executor) -> "Workers | None":
+    def workers(self, spare: Executor) -> Workers | None:
         """`spare` takes over if the executor breaks."""
         if self.executor is None or self.own_threads:
             return None
-        from steelyard.engine.remote.dask_cluster import DaskCluster
-        from steelyard.engine.remote.executors import Pool
-
         return DaskCluster(self.executor) if _is_client(self.executor) else Pool(self.executor, spare)
 
 

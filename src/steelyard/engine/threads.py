@@ -16,7 +16,7 @@ from steelyard.contracts.errors import SteelyardError, first_line
 class Stop:
     """Tells work to end at its next block. It is also set whenever the one that it follows is."""
 
-    def __init__(self, follows: "Stop | None" = None) -> None:
+    def __init__(self, follows: Stop | None = None) -> None:
         self._follows, self._set = follows, False
 
     def set(self) -> None:

@@ -120,7 +120,7 @@ def descend_columns(
         sums[a], second, pulled[a] = _moments(x, columns[a], weights, pulls)
         bends[a] = max(second - sums[a] * sums[a] / weight, 1e-12 * second)
     points, history = np.empty((_MEMORY + 2, count)), np.empty((_MEMORY + 2, len(moves)))
-    first, tolerance, held, everything = left * left / weight, goal[0], 0, True
+    first, tolerance, held, everything = float(left * left / weight), goal[0], 0, True
     for sweep in range(_MOST_SWEEPS):
         largest = 0.0
         for a in range(count):

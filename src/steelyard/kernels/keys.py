@@ -1,6 +1,6 @@
 """Numbering 64-bit keys, which stand in for levels and clusters of any type."""
 
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import polars as pl
@@ -16,7 +16,6 @@ _MIXER = np.uint64(0xBF58476D1CE4E5B9)
 INLINE_BYTES = 12
 _FIRST_KEYS = 2000
 _ZEROS = np.zeros(1 << 18, np.uint32)
-_Array = TypeVar("_Array", bound=np.ndarray)
 
 
 def keys_of(values: pl.Series) -> Keys:
@@ -58,11 +57,11 @@ def zero_codes(rows: int) -> Codes:
     return _ZEROS[:rows] if rows <= len(_ZEROS) else np.zeros(rows, np.uint32)
 
 
-def read_only(array: _Array) -> _Array:
+def read_only[Array: np.ndarray](array: Array) -> Array:
     """As Polars' arrays are, so that a kernel is compiled for one type only."""
     frozen = np.ascontiguousarray(array).view()
     frozen.flags.writeable = False
-    return cast(_Array, frozen)
+    return cast(Array, frozen)
 
 
 @kernel

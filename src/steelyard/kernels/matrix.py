@@ -55,7 +55,7 @@ class Window:
     diagonal: Floats
 
     @classmethod
-    def symmetric(cls, left: Floats, diagonal: Floats) -> "Window":
+    def symmetric(cls, left: Floats, diagonal: Floats) -> Window:
         return cls(np.ascontiguousarray(left), np.ascontiguousarray(left.T), diagonal)
 
 
@@ -82,7 +82,7 @@ class Dense:
     def __reduce__(self) -> tuple[type, tuple[Floats]]:
         return Dense, (self.array(),)
 
-    def part(self, lines: Indices | slice, start: int, stop: int) -> "Dense":
+    def part(self, lines: Indices | slice, start: int, stop: int) -> Dense:
         """Some of the columns and a run of the rows, where they are."""
         some = copy.copy(self)
         some._shifts = self.located[1][lines]
@@ -132,7 +132,7 @@ class Matrix:
     sparse: csr_array | None = None
 
     @classmethod
-    def of_columns(cls, layout: Layout, columns: Indices, lines: Floats) -> "Matrix":
+    def of_columns(cls, layout: Layout, columns: Indices, lines: Floats) -> Matrix:
         """Zero but for these columns, no two of which share a slot."""
         entries, leading = np.zeros((layout.dense + len(layout.slots), lines.shape[1])), columns < layout.dense
         slots = np.searchsorted(layout.starts, columns[~leading], "right") - 1
@@ -150,7 +150,7 @@ class Matrix:
         return lines
 
     @classmethod
-    def of_lines(cls, layout: Layout, lines: Floats) -> "Matrix":
+    def of_lines(cls, layout: Layout, lines: Floats) -> Matrix:
         """From what followed the leading lines."""
         dense, codes, values = np.split(lines, [layout.dense, layout.dense + len(layout.slots)])
         return cls(layout, Dense(dense), codes.astype(np.uint32), values)
@@ -158,27 +158,27 @@ class Matrix:
     def __len__(self) -> int:
         return self.dense.rows
 
-    def take(self, rows: Indices) -> "Matrix":
+    def take(self, rows: Indices) -> Matrix:
         codes, values = self.codes.take(rows, 1), self.values.take(rows, 1)
         return Matrix(self.layout, Dense(self.dense.array(rows)), codes, values, self._sparse_rows(rows))
 
     def _sparse_rows(self, rows: Indices | slice) -> csr_array | None:
         return None if self.sparse is None else self.sparse[rows]
 
-    def between(self, start: int, stop: int) -> "Matrix":
+    def between(self, start: int, stop: int) -> Matrix:
         codes, values = self.codes[:, start:stop].copy(), self.values[:, start:stop].copy()
         return Matrix(
             self.layout, self.dense.part(slice(None), start, stop), codes, values, self._sparse_rows(slice(start, stop))
         )
 
-    def select(self, dense: Indices) -> "Matrix":
+    def select(self, dense: Indices) -> Matrix:
         """With only these dense columns, which are in order, and every slot."""
         if not (dropped := self.layout.dense - len(dense)):
             return self
         layout = Layout(len(dense), self.layout.slots)
         return Matrix(layout, self.dense.part(dense, 0, len(self)), self.codes - np.uint32(dropped), self.values)
 
-    def squared(self) -> "Matrix":
+    def squared(self) -> Matrix:
         squares = None if self.sparse is None else self.sparse.copy()
         if squares is not None:
             squares.data **= 2
@@ -260,7 +260,7 @@ class Matrix:
             columns = x.indices.astype(np.uint32) + first
             loops.add_by_two_codes(np.repeat(groups, sizes), columns, np.repeat(weights, sizes) * x.data, out)
 
-    def own_products(self, square: Window) -> "Matrix":
+    def own_products(self, square: Window) -> Matrix:
         """X @ square.T, at the places where X stores an entry and nowhere else."""
         width = self.layout.dense
         dense, values = square.left[:width, :width] @ self.dense.array(), np.zeros(self.codes.shape)

@@ -21,12 +21,12 @@ class Panel:
     device: Device = HOST
 
     @classmethod
-    def joined(cls, panels: list["Panel"], device: Device) -> "Panel":
+    def joined(cls, panels: list[Panel], device: Device) -> Panel:
         parts = [device.put(panel.dense) for panel in panels]
         codes, values = (np.concatenate([getattr(panel, name) for panel in panels], 1) for name in ("codes", "values"))
         return cls(panels[0].layout, namespace_of(parts[0]).concat(parts, axis=1), codes, values, device)
 
-    def take(self, rows: Indices | slice) -> "Panel":
+    def take(self, rows: Indices | slice) -> Panel:
         dense = self.dense[:, rows] if isinstance(rows, slice) else self.dense.take(rows, 1)
         codes, values = np.ascontiguousarray(self.codes[:, rows]), np.ascontiguousarray(self.values[:, rows])
         return replace(self, dense=dense, codes=codes, values=values)

@@ -31,7 +31,7 @@ class Measures:
     are the same for all."""
 
     @classmethod
-    def of(cls, estimate: Floats, rows: Floats) -> "Measures":
+    def of(cls, estimate: Floats, rows: Floats) -> Measures:
         error, lower, upper, df, clusters = np.full((5, len(rows)), np.nan)
         notes, sketch = np.full(len(rows), None), np.empty((len(rows), 0), np.float32)
         finite = np.where(np.isfinite(estimate) & (rows > 0), estimate, np.nan)
@@ -41,12 +41,12 @@ class Measures:
         return measures
 
     @classmethod
-    def concatenate(cls, parts: Sequence["Measures"]) -> "Measures":
+    def concatenate(cls, parts: Sequence[Measures]) -> Measures:
         if len(parts) == 1:
             return parts[0]
         return cls(*(np.concatenate([getattr(part, one.name) for part in parts]) for one in fields(cls)))
 
-    def take(self, groups: Any) -> "Measures":
+    def take(self, groups: Any) -> Measures:
         return Measures(*(getattr(self, one.name)[groups] for one in fields(self)))
 
     def remark(self, groups: Flags, note: str | Callable[[float], str], counts: Floats | None = None) -> None:

@@ -27,7 +27,7 @@ class Hypothesis:
     targets: Floats
 
     @classmethod
-    def joined(cls, parts: Sequence["Hypothesis"]) -> "Hypothesis":
+    def joined(cls, parts: Sequence[Hypothesis]) -> Hypothesis:
         return cls(sparse.vstack([one.matrix for one in parts], "csr"), np.concatenate([one.targets for one in parts]))
 
 

@@ -39,7 +39,7 @@ class Options:
     @classmethod
     def checked(
         cls, inference: str, confidence: object, seed: object, resamples: bool = False, **given: Any
-    ) -> "Options":
+    ) -> Options:
         """`resamples` says that "auto" will choose between BLB and the bootstrap."""
         require_choice("inference", inference, INFERENCES)
         diagnostic = given.pop("diagnostic", None)

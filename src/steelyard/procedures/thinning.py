@@ -52,7 +52,7 @@ class Thinning:
     seed: int
 
     @classmethod
-    def checked(cls, share: object, seed: int, roles: Sequence[str], inference: str) -> "Thinning | None":
+    def checked(cls, share: object, seed: int, roles: Sequence[str], inference: str) -> Thinning | None:
         if share is None:
             return None
         if not isinstance(share, Real) or not 1e-6 <= float(share) <= 1:

@@ -27,7 +27,7 @@ class Uncertainty:
     clusters: int | None = None
     """Or replicates: given where the covariance is made of few enough parts to be noisy in every direction."""
 
-    def plus(self, meat: Square) -> "Uncertainty":
+    def plus(self, meat: Square) -> Uncertainty:
         """With more in every sandwich that has a filling."""
 
         def filled(one: Sandwich) -> Sandwich:

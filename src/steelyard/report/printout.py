@@ -21,7 +21,7 @@ class Printout:
     footing: Sequence[str] = field(default=())
     notes: Sequence[str] = field(default=())
 
-    def shortened(self, most: int) -> "Printout":
+    def shortened(self, most: int) -> Printout:
         if len(self.rows) <= most + 5:
             return self
         gap = [f"... {len(self.rows) - most - 1:,} more in .table()"] + [""] * (len(self.rows[0]) - 1)

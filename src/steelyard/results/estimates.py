@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -21,9 +21,9 @@ from steelyard.procedures.stopping.reading import Reading
 from steelyard.report.printout import ROWS_IN_REPR, Printout, estimate_rows, row_lines
 from steelyard.results.partial import MaybePartial
 from steelyard.results.tables import table_of
-
-if TYPE_CHECKING:
-    from steelyard.report.plots import Figure
+lazy from steelyard.report import plots
+lazy from steelyard.report.plots import Figure
+lazy from steelyard.results import plotting
 
 PLOTS = ("intervals", "replicates", "convergence")
 _MOST_NOTES = 20
@@ -76,7 +76,7 @@ class Estimates(MaybePartial):
     def _reading(self) -> Reading | None:
         return self._heading.reading
 
-    def _with_reading(self, reading: Reading) -> "Estimates":
+    def _with_reading(self, reading: Reading) -> Estimates:
         return replace(self, _heading=replace(self._heading, reading=reading))
 
     def _glimpse(self, line: int | None) -> str:
@@ -113,7 +113,7 @@ class Estimates(MaybePartial):
         counts = [pl.Series(name, self._flat(name), nan_to_null=True).cast(pl.Int64) for name in ("rows", "clusters")]
         return self._labelled(pl.DataFrame([self._terms, *counts]))
 
-    def contrast(self, a: Any, b: Any, *, ratio: bool = False) -> "Estimates":
+    def contrast(self, a: Any, b: Any, *, ratio: bool = False) -> Estimates:
         """Group `a` less group `b`, or over it, for every term. Name a group of several `by` columns with a tuple."""
         first, second = self._group(a), self._group(b)
         if first == second:
@@ -180,7 +180,7 @@ class Estimates(MaybePartial):
         output: str | os.PathLike[str] | None = None,
         term: str | None = None,
         group: Any = None,
-    ) -> "Figure":
+    ) -> Figure:
         """A Matplotlib figure, also written to `output` (.png, .svg or .pdf) if that is given.
 
         Args:
@@ -189,9 +189,6 @@ class Estimates(MaybePartial):
             term: Show only this one.
             group: Show only this one. The last two kinds show one group, by default the largest.
         """
-        from steelyard.report import plots
-        from steelyard.results import plotting
-
         require_choice("kind of plot", kind, PLOTS)
         findings = self._findings
         if term is not None:

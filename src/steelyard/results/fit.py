@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
@@ -31,9 +31,10 @@ from steelyard.results.predicting import Predictions
 from steelyard.results.tables import estimate_table, exponentiated
 from steelyard.results.test import Test
 from steelyard.sources.opening import as_source
-
-if TYPE_CHECKING:
-    from steelyard.report.plots import Figure
+lazy from steelyard.report import plots
+lazy from steelyard.report.plots import Figure
+lazy from steelyard.results.saving import save
+lazy from steelyard.results.updating import update
 
 _SHOWN = {
     "scale": "Scale",
@@ -61,7 +62,7 @@ class Account:
     reading: Reading | None = None
 
     @classmethod
-    def of(cls, fitted: Fitted, roles: Roles, rows_read: int, confidence: float) -> "Account":
+    def of(cls, fitted: Fitted, roles: Roles, rows_read: int, confidence: float) -> Account:
         statistics = fitted.statistics.items()
         return cls(
             title=fitted.title,
@@ -136,7 +137,7 @@ class Fit(MaybePartial):
     def _reading(self) -> Reading | None:
         return self._account.reading
 
-    def _with_reading(self, reading: Reading) -> "Fit":
+    def _with_reading(self, reading: Reading) -> Fit:
         return replace(self, _account=replace(self._account, reading=reading))
 
     def _glimpse(self, line: int | None) -> str:
@@ -266,10 +267,8 @@ class Fit(MaybePartial):
         kept = [keep] if isinstance(keep, str) else list(keep)
         return Predictions(self._predictor, self._uncertainty, forecast, kept, memory_limit)
 
-    def plot(self, kind: str | None = None, *, output: _Path | None = None) -> "Figure":
+    def plot(self, kind: str | None = None, *, output: _Path | None = None) -> Figure:
         """A Matplotlib figure. Every fit has the kind "coefficients"; some have others, and show one by default."""
-        from steelyard.report import plots
-
         kind = self._usual_plot if kind is None else kind
         require_choice("kind of plot", kind, self._PLOTS)
         figure = self._figure(kind)
@@ -281,9 +280,7 @@ class Fit(MaybePartial):
     def _usual_plot(self) -> str:
         return self._PLOTS[0]
 
-    def _figure(self, kind: str) -> "Figure":
-        from steelyard.report import plots
-
+    def _figure(self, kind: str) -> Figure:
         table, title = self._shown(), self._account.title
         if words.hashed_terms(self._predictor):
             table = words.as_coefficients(self._predictor, plots.MOST_LINES * 2 // 3)
@@ -306,16 +303,12 @@ class Fit(MaybePartial):
         """For each `text()` or `hash()` term, the words that weigh most for each class, or most up and most down."""
         return words.top_words(self._predictor, require_whole("n", n, 1, 10**9))
 
-    def update(self, data: Any, *, where: str | None = None, memory_limit: str | int | None = None) -> "Fit":
+    def update(self, data: Any, *, where: str | None = None, memory_limit: str | int | None = None) -> Fit:
         """A new fit, to the earlier rows and these. For least squares and `sy.Online`. This fit is unchanged."""
-        from steelyard.results.updating import update
-
         return update(self, data, where, memory_limit)
 
     def save(self, path: _Path) -> None:
         """Write one file that `sy.load` reads back. It holds no rows and no code."""
-        from steelyard.results.saving import save
-
         save(self, path)
 
     def summary(self, exp: bool = False) -> str:

@@ -1,7 +1,6 @@
 """The result of an online fit."""
 
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -9,9 +8,8 @@ import polars as pl
 from steelyard.report import numbers
 from steelyard.report.printout import Printout
 from steelyard.results.fit import Fit
-
-if TYPE_CHECKING:
-    from steelyard.report.plots import Figure
+lazy from steelyard.report import plots
+lazy from steelyard.report.plots import Figure
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -24,9 +22,7 @@ class OnlineFit(Fit):
         lines = {"rate": np.repeat(rates, len(ends)), "rows": np.tile(ends, len(rates)), "error": means.ravel()}
         return pl.DataFrame(lines, nan_to_null=True).with_columns(chosen=pl.col("rate") == self.statistics["rate"])
 
-    def _figure(self, kind: str) -> "Figure":
-        from steelyard.report import plots
-
+    def _figure(self, kind: str) -> Figure:
         if kind == "coefficients":
             return super()._figure(kind)
         (ends, means), rates = self._detail.curve(), self._detail.learner.pace.rates

@@ -1,7 +1,6 @@
 """The result of fitting a model that has a path."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -13,9 +12,8 @@ from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.report import numbers
 from steelyard.report.printout import Printout, estimate_rows
 from steelyard.results.fit import Fit
-
-if TYPE_CHECKING:
-    from steelyard.report.plots import Figure
+lazy from steelyard.report import plots
+lazy from steelyard.report.plots import Figure
 
 _CRITERIA = {"cv_error": "cross-validated mean deviance", "aic": "AIC", "bic": "BIC", "cp": "Cp"}
 _NO_INTERVALS = "intervals that ignore the shrinking and the choice of terms would be wrong"
@@ -78,9 +76,7 @@ class PenalisedFit(Fit):
     def _usual_plot(self) -> str:
         return "path" if len(self._places) > 1 else "coefficients"
 
-    def _figure(self, kind: str) -> "Figure":
-        from steelyard.report import plots
-
+    def _figure(self, kind: str) -> Figure:
         if kind == "coefficients":
             return super()._figure(kind)
         path = self._path

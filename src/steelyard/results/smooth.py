@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -18,9 +17,8 @@ from steelyard.procedures.hypotheses import Hypothesis
 from steelyard.report import numbers
 from steelyard.report.printout import Printout
 from steelyard.results.fit import Fit
-
-if TYPE_CHECKING:
-    from steelyard.report.plots import Figure
+lazy from steelyard.report import plots
+lazy from steelyard.report.plots import Figure
 
 _POINTS, _PRINTED_POINTS = 200, 11
 _LIMITS = ("estimate", "lower", "upper")
@@ -93,9 +91,7 @@ class SmoothFit(Fit):
             ]
         return notes + super()._cautions()
 
-    def _figure(self, kind: str) -> "Figure":
-        from steelyard.report import plots
-
+    def _figure(self, kind: str) -> Figure:
         if kind == "coefficients":
             return super()._figure(kind)
         groups = self.effects().partition_by("term", "input", as_dict=True).items()
@@ -132,9 +128,7 @@ class LocalFit(Fit):
         table = self.table(exp)
         return table[np.unique(np.linspace(0, table.height - 1, _PRINTED_POINTS).round().astype(int))]
 
-    def _figure(self, kind: str) -> "Figure":
-        from steelyard.report import plots
-
+    def _figure(self, kind: str) -> Figure:
         panel = ("", self._coefficients.terms[0], self.effects().select("x", *_LIMITS).to_numpy().T)
         return plots.curves(self._account.title, "mean outcome", [panel], (self._detail.centres, self._working[1:]))
 

@@ -1,6 +1,6 @@
 """`Fit.update`: the earlier rows, as the fit remembers them, and some more."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.source import Intent
@@ -16,12 +16,10 @@ from steelyard.procedures.inference import Inference
 from steelyard.results.fit import Account
 from steelyard.results.kinds import result_of
 from steelyard.sources.opening import as_source
-
-if TYPE_CHECKING:
-    from steelyard.results.fit import Fit
+lazy from steelyard.results.fit import Fit
 
 
-def update(fit: "Fit", data: Any, where: str | None, memory_limit: str | int | None) -> "Fit":
+def update(fit: Fit, data: Any, where: str | None, memory_limit: str | int | None) -> Fit:
     detail, predictor, earlier = fit._detail, fit._predictor, fit._uncertainty
     if not isinstance(detail, Resumable) or not isinstance(predictor, GLMPredictor):
         raise SteelyardError(

@@ -5,7 +5,6 @@ With a factor of thousands of levels the full square would be most of a fit's me
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -13,7 +12,7 @@ from scipy import sparse
 from steelyard.contracts.arrays import Floats
 from steelyard.kernels.matrix import Layout, Window
 
-Square: TypeAlias = Floats | sparse.csr_array
+type Square = Floats | sparse.csr_array
 
 
 @dataclass(frozen=True, eq=False)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from math import isfinite
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 from steelyard.contracts.plan import Plan
 
@@ -33,14 +33,11 @@ class Point(Protocol):
         """Whether everything that the final answer needs was gathered here."""
 
 
-P = TypeVar("P", bound=Point)
-
-
 class NotConverged(Exception):
     pass
 
 
-def minimise(point: P, advance: Callable[[P, float, bool], Plan[P]], tolerance: float) -> Plan[P]:
+def minimise[P: Point](point: P, advance: Callable[[P, float, bool], Plan[P]], tolerance: float) -> Plan[P]:
     """`advance(point, fraction, last)` evaluates that fraction of the point's step.
 
     `last` says that the result is expected to be the answer, so that the same pass can gather what

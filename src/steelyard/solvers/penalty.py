@@ -15,10 +15,10 @@ class ElasticNet:
     l1: Floats
     l2: Floats
 
-    def take(self, columns: Indices) -> "ElasticNet":
+    def take(self, columns: Indices) -> ElasticNet:
         return ElasticNet(self.l1[columns], self.l2[columns])
 
-    def times(self, penalty: float) -> "ElasticNet":
+    def times(self, penalty: float) -> ElasticNet:
         """An infinite penalty leaves only the columns that are not penalised."""
         if np.isinf(penalty):
             return ElasticNet(np.where(self.l1 + self.l2 > 0, np.inf, 0.0), np.zeros(len(self.l2)))

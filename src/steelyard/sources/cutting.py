@@ -84,7 +84,7 @@ def _labelled(frame: pl.DataFrame, stretches: Sequence[Stretch]) -> pl.DataFrame
     weights, strata = np.repeat([(s.weight, s.stratum) for s in stretches], counts, 0).T
     labels, places = (units.astype(np.int64), weights.astype(float), strata.astype(np.int64)), pl.Series(rows)
     # Column by column, since a frame's own gather waits for Polars' threads.
-    return pl.DataFrame([*(series[places] for series in frame), *map(pl.Series, LABELS, labels)])
+    return pl.DataFrame([*(series[places] for series in frame), *map(pl.Series, LABELS, labels, strict=True)])
 
 
 def cut(pieces: Sequence[Piece], stretches: Sequence[Stretch]) -> list[Piece]:

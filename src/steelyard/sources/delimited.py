@@ -39,7 +39,7 @@ class CsvReader(TextReader):
         match = re.match(rb"(?:\xef\xbb\xbf)?[\r\n]*[^\n]*\n?", self._opening(_TAIL_BYTES))
         return match[0] if match else b""
 
-    def _of(self, window: File) -> "CsvReader":
+    def _of(self, window: File) -> CsvReader:
         reader = copy.copy(self)
         reader.file = window
         return reader

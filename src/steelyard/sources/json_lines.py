@@ -40,7 +40,7 @@ class JsonLinesReader(TextReader):
             run = next(self._runs(1 << 16), b"").strip()
             return pl.scan_ndjson(run, infer_schema_length=None).collect_schema().names() if run else []
 
-    def _of(self, window: File) -> "JsonLinesReader":
+    def _of(self, window: File) -> JsonLinesReader:
         return JsonLinesReader(window)
 
     def _runs(self, size: int = _RUN_BYTES) -> Iterator[bytes]:

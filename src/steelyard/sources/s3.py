@@ -11,6 +11,8 @@ from fnmatch import fnmatchcase
 from functools import lru_cache
 from typing import Any
 
+lazy from pyarrow import fs
+
 from steelyard.contracts.errors import SteelyardError, first_line
 
 Stamp = tuple[int, int]
@@ -28,8 +30,6 @@ def locate(address: str) -> tuple[Any, str]:
 
 @lru_cache(maxsize=8)
 def _client(bucket: str, settings: object, process: int) -> Any:
-    from pyarrow import fs
-
     return fs.FileSystem.from_uri(SCHEME + bucket)[0]
 
 
@@ -73,8 +73,6 @@ class Found:
 
 
 def find(pattern: str) -> Found:
-    from pyarrow import fs
-
     system, path = locate(pattern.rstrip("/"))
 
     def listing(folder: str, recursive: bool) -> list[Any]:

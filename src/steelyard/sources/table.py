@@ -79,7 +79,7 @@ class PieceTable:
     def _starts(self) -> list[int]:
         return list(accumulate(self.part_rows, initial=self.first_row))
 
-    def where(self, condition: Condition, columns: Sequence[str], text: str) -> "PieceTable":
+    def where(self, condition: Condition, columns: Sequence[str], text: str) -> PieceTable:
         return replace(
             self,
             conditions=(*self.conditions, condition),
@@ -87,7 +87,7 @@ class PieceTable:
             condition_texts=(*self.condition_texts, text),
         )
 
-    def alone(self, part: int) -> "PieceTable":
+    def alone(self, part: int) -> PieceTable:
         table = replace(self, pieces=self._parts[part], identity=None, first_row=self._starts[part])
         # Left to itself, it would divide its few rows into smaller parts.
         vars(table)["_parts"] = [self._parts[part]]

@@ -42,7 +42,7 @@ class TextReader(ABC):
         opening = self._opening(1 << 16)
         return self.file.size * max(opening.count(b"\n"), 1) / max(len(opening), 1)
 
-    def between(self, start: int, stop: int) -> Iterator["TextReader"]:
+    def between(self, start: int, stop: int) -> Iterator[TextReader]:
         """Readers of the lines that begin in this range of bytes."""
         if self.file.is_gzipped:
             raise Unsampleable(
@@ -57,7 +57,7 @@ class TextReader(ABC):
         return b""
 
     @abstractmethod
-    def _of(self, window: File) -> "TextReader": ...
+    def _of(self, window: File) -> TextReader: ...
 
     def frames(self, columns: Sequence[str], as_text: Collection[str]) -> Iterator[pl.DataFrame]:
         """The columns as text, except that plainly fractional ones are parsed directly, which is faster."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,8 +12,6 @@ from steelyard.contracts.plan import Plan, Summary
 from steelyard.kernels import loops
 from steelyard.kernels.keys import read_only
 from steelyard.kernels.ordering import order_by
-
-S = TypeVar("S", bound=Summary[Any])
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,14 +50,14 @@ class Batches:
     def held(self) -> Batch | None:
         return self.source if isinstance(self.source, Batch) else None
 
-    def summarise(self, new: Callable[[], S], label: str) -> Plan[S]:
+    def summarise[S: Summary[Any]](self, new: Callable[[], S], label: str) -> Plan[S]:
         if not isinstance(self.source, Batch):
             return (yield from self.source(new, label))
         summary = new()
         summary.update(self.source)
         return summary
 
-    def tally(self, fields: Fields, count: int, centred: bool = False) -> Plan["Tally"]:
+    def tally(self, fields: Fields, count: int, centred: bool = False) -> Plan[Tally]:
         return self.summarise(partial(Tally, self, fields, count, centred), "Adding up")
 
     def order(self, column: int) -> tuple[Indices, Indices]:
@@ -137,7 +135,7 @@ class Tally:
             if theirs is not None:
                 setattr(self, name, theirs if mine is None else mine + theirs)
 
-    def joined(self, other: "Tally") -> Self:
+    def joined(self, other: Tally) -> Self:
         """With the fields of another tally of the same rows."""
         if self._apart is not None:
             self._apart = np.concatenate([self._apart, other.left_out[1:]])

@@ -35,13 +35,13 @@ class Gram:
         self.lower += other.lower
         self.diagonal += other.diagonal
 
-    def plus(self, other: "Gram", scale: float = 1.0) -> "Gram":
+    def plus(self, other: Gram, scale: float = 1.0) -> Gram:
         total = Gram(self.layout)
         total.lower = self.lower + scale * other.lower
         total.diagonal = self.diagonal + scale * other.diagonal
         return total
 
-    def moved(self, layout: Layout, places: Indices) -> "Gram":
+    def moved(self, layout: Layout, places: Indices) -> Gram:
         """A copy, with the columns at new places."""
         new, entries = Gram(layout), sparse.coo_array(self.whole())
         lines, columns = places[entries.row], places[entries.col]

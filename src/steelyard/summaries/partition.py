@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Generic, Self, TypeVar
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -14,8 +14,6 @@ import polars as pl
 from steelyard.contracts.arrays import Codes, Floats, Indices
 from steelyard.contracts.workspace import Workspace, check_scratch
 from steelyard.kernels.ordering import order_by, place_by_shard, starts_of
-
-T = TypeVar("T")
 
 MOST_SHARDS = 4096
 # Each run is read once for every shard, so runs must be few.
@@ -89,7 +87,7 @@ class _Run:
         return self.content[start:stop]
 
 
-class _Partition(ABC, Generic[T]):
+class _Partition[T](ABC):
     """A summary of blocks of (rows, the shard of each)."""
 
     def __init__(self, shards: int, store: Store) -> None:

@@ -32,7 +32,7 @@ class Cuts:
     group: Codes
     value: Floats
 
-    def plus(self, group: Codes, value: Floats) -> "Cuts":
+    def plus(self, group: Codes, value: Floats) -> Cuts:
         group, value = np.concatenate([self.group, group]), np.concatenate([self.value, value])
         order = ordering.order_by(group, self.groups, value)[0]
         group, value, new = group[order], value[order], np.ones(len(order), bool)

@@ -6,6 +6,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+lazy from distributed import KilledWorker
+lazy from distributed.client import ClosedClientError, FutureCancelledError
+
 from steelyard.contracts.errors import SteelyardError, first_line, quoted
 from steelyard.engine.remote import worker
 from steelyard.engine.remote.executors import LARGE_BYTES, POLL_SECONDS, Branch, Workers
@@ -67,9 +70,6 @@ class DaskCluster(Workers):
 
 @contextmanager
 def _explained() -> Iterator[None]:
-    from distributed import KilledWorker
-    from distributed.client import ClosedClientError, FutureCancelledError
-
     try:
         yield
     except KilledWorker as error:

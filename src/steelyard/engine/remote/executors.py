@@ -98,9 +98,9 @@ class Workers(ABC):
 
 @dataclass
 class _Started:
-    future: "Future[bytes | None]"
+    future: Future[bytes | None]
     executor: Executor
-    again: Callable[[], "_Started"]
+    again: Callable[[], _Started]
 
     def cancel(self) -> None:
         self.future.cancel()

@@ -35,7 +35,7 @@ class Parcel:
         return Parcel, (self.key, self.sender, self.payload)
 
     @cached_property
-    def opened(self) -> "Contents":
+    def opened(self) -> Contents:
         assert self.payload is not None
         if self.sender != versions():
             raise SteelyardError(f"A worker has {versions()}, but the caller has {self.sender}. Install the same.")

@@ -14,7 +14,7 @@ _lock = threading.Lock()
 
 
 @cache
-def _helper(worker: int) -> "subprocess.Popen[bytes]":
+def _helper(worker: int) -> subprocess.Popen[bytes]:
     # Unlike multiprocessing's spawn, this does not run the user's script again.
     command = [sys.executable, "-c", f"from {__name__} import serve; serve()"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
@@ -49,5 +49,5 @@ def serve() -> None:
                 outcome = None, error
             pickle.dump(outcome, answers)
             answers.flush()
-    except (EOFError, BrokenPipeError, KeyboardInterrupt):
+    except EOFError, BrokenPipeError, KeyboardInterrupt:
         os._exit(0)

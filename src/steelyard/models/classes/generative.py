@@ -62,7 +62,7 @@ class NaiveBayes:
         if not isinstance(self.smoothing, Real) or not 1e-10 <= self.smoothing <= 1e10:
             raise SteelyardError(f"smoothing must be a number above zero, not {quoted(self.smoothing)}.")
 
-    def recipe(self, source: Source, roles: Roles) -> "_Bayes":
+    def recipe(self, source: Source, roles: Roles) -> _Bayes:
         recipe = _Bayes.parse(self, Softmax(), source, roles, smoothing=float(self.smoothing))
         if max(map(len, recipe.formula.terms)) > 1 or any(variable.curve for variable in recipe.formula.variables):
             raise SteelyardError("NaiveBayes takes each term alone, so its formula has no interactions or curves.")
@@ -172,7 +172,7 @@ class LDA:
 
     capabilities: ClassVar[Capabilities] = _CAPABILITIES
 
-    def recipe(self, source: Source, roles: Roles) -> "_Discriminant":
+    def recipe(self, source: Source, roles: Roles) -> _Discriminant:
         return _Discriminant.parse(self, Softmax(), source, roles)
 
 

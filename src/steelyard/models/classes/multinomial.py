@@ -198,7 +198,7 @@ class MultinomialRecipe(GLMRecipe):
             estimates=estimates,
             basis=basis,
             withheld=withheld,
-            statistics=likelihood_statistics(deviance, null, likelihood, count, census.rows),
+            statistics=likelihood_statistics(deviance, float(null), likelihood, count, census.rows),
             rows_used=census.stored_rows,
             dropped=dict(census.dropped),
             notes=self.notes(encoder, search.coefficients),

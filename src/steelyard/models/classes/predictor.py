@@ -65,7 +65,7 @@ class ClassPredictor(Scorer):
         return super().to_record() | own
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "ClassPredictor":
+    def from_record(cls, record: dict[str, Any]) -> ClassPredictor:
         common, classes = cls._restored(record), records.levels_from_record(record["classes"])
         layout, count, bells = common[0].columns.layout, len(classes.values), record["bells"]
         lines = records.array(record["lines"], (count, layout.width))

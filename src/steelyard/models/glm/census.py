@@ -53,7 +53,7 @@ class Census:
         self.reach = np.maximum(self.reach, other.reach)
         self._sums += other._sums
 
-    def moved(self, layout: Layout, places: Indices) -> "Census":
+    def moved(self, layout: Layout, places: Indices) -> Census:
         """A copy, with the columns at new places."""
         new = Census(layout, self._family)
         new.dropped, new.reach, new._sums = self.dropped.copy(), self.reach.copy(), self._sums.copy()

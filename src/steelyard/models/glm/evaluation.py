@@ -26,7 +26,7 @@ class State:
     coefficients: Floats
     boundary: Boundary = field(default_factory=Boundary)
 
-    def set_aside(self, direction: Floats) -> "State":
+    def set_aside(self, direction: Floats) -> State:
         return replace(self, boundary=self.boundary.extended(direction))
 
     def predictor(self, rows: Rows) -> Floats:

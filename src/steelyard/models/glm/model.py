@@ -101,7 +101,7 @@ class GLM:
         own = {"offset": self.offset, "exposure": self.exposure}
         return GLMRecipe.parse(model or self, self._family(), source, {**parse_roles(own, source), **roles})
 
-    def recipe(self, source: Source, roles: Roles) -> "_Recipe | MultinomialRecipe":
+    def recipe(self, source: Source, roles: Roles) -> _Recipe | MultinomialRecipe:
         parsed = self.parsed(source, roles)
         if isinstance(parsed.family, Softmax):
             if any(variable.function in ("s", "rff") for variable in parsed.formula.variables):

@@ -106,7 +106,7 @@ class GLMPredictor(Scorer):
         }
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "GLMPredictor":
+    def from_record(cls, record: dict[str, Any]) -> GLMPredictor:
         common = cls._restored(record)
         shape = (common[0].columns.layout.width,)
         options: dict[str, Any] = {

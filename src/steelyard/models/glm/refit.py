@@ -48,7 +48,7 @@ class Refit:
     def columns(self) -> tuple[str, ...]:
         return self.encoder.view.columns
 
-    def problem(self, frames: Iterable[pl.DataFrame]) -> "GLMProblem":
+    def problem(self, frames: Iterable[pl.DataFrame]) -> GLMProblem:
         """Its terms are changes in the working coefficients."""
         panels, clusters, copies = [], [], []
         for rows in map(self.encoder.prepare, frames):
@@ -69,20 +69,20 @@ class _Rows:
     weights: Array
 
     @classmethod
-    def of(cls, rows: Rows, state: State) -> "_Rows":
+    def of(cls, rows: Rows, state: State) -> _Rows:
         x, own = rows.x, rows.weights.each if rows.clusters is None else rows.weights.all
         panel = Panel(x.layout, x.dense.halved(), x.codes, x.values)
         return cls(panel, rows.y.copy(), state.predictor(rows), weighted(np.ones(len(x)), own))
 
     @classmethod
-    def joined(cls, parts: list["_Rows"], device: Device) -> "_Rows":
+    def joined(cls, parts: list[_Rows], device: Device) -> _Rows:
         lines = (np.concatenate([getattr(part, name) for part in parts]) for name in ("y", "eta", "weights"))
         return cls(Panel.joined([part.x for part in parts], device), *map(device.put, lines))
 
     def __len__(self) -> int:
         return self.y.shape[0]
 
-    def take(self, rows: Indices | slice) -> "_Rows":
+    def take(self, rows: Indices | slice) -> _Rows:
         return _Rows(self.x.take(rows), self.y[rows], self.eta[rows], self.weights[rows])
 
     def predictors(self, changes: Floats) -> Array:

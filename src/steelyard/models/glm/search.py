@@ -169,7 +169,7 @@ class Search:
         least = _SMALL_DATA_PIVOT if self.census.stored_rows <= _SMALL_DATA else _LEAST_PIVOT
         shifts = design.shifts[: self._layout.dense]
         only_rounding = (gram.diagonal[: len(shifts)] < 1e-24 * shifts**2 * gram.diagonal[0]).any()
-        return factors.rank < dense.sum() or factors.least_pivot < least or bool(only_rounding)
+        return bool(factors.rank < dense.sum() or factors.least_pivot < least or only_rounding)
 
     def _rotate(self, state: State) -> Plan[Evaluation]:
         """Make the dense columns orthonormal with a streaming QR, and evaluate again."""

@@ -30,7 +30,7 @@ class Boundary:
             sides = np.where(np.abs(along) > 1, np.sign(along), sides)
         return sides
 
-    def extended(self, *directions: Floats) -> "Boundary":
+    def extended(self, *directions: Floats) -> Boundary:
         return Boundary((*self.directions, *(direction for direction in directions if direction.any())))
 
 

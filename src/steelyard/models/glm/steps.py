@@ -29,7 +29,7 @@ class Iterate:
     rate: float = 0.25
     conclusive: bool = False
 
-    def shortened(self, reach: Floats) -> "Iterate":
+    def shortened(self, reach: Floats) -> Iterate:
         """The gain on all other rows could hide a step that throws a rare level far past its answer.
 
         A coefficient that already has a large effect may move further, so outliers cost few passes.

@@ -47,7 +47,7 @@ class Bulk:
     dropped: Counter[str]
 
     @classmethod
-    def read(cls, table: Table, names: Sequence[str], workspace: Workspace) -> Plan["Bulk"]:
+    def read(cls, table: Table, names: Sequence[str], workspace: Workspace) -> Plan[Bulk]:
         step = int(np.clip(_VALUES_AT_ONCE // max(sum(table.part_rows), 1), _LEAST_COLUMNS, _MOST_COLUMNS))
         store, chunks, shifts, dropped, bad = Store(workspace), [], [], Counter[str](), None
         for start in range(0, len(names), step):

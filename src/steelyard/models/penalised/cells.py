@@ -107,21 +107,21 @@ class Trained:
     """Of the training set, but for a constant."""
     df: Floats
 
-    def first(self, count: int) -> "Trained":
+    def first(self, count: int) -> Trained:
         return Trained(self.coefficients[:count], self.by_cell[:count], self.deviance[:count], self.df[:count])
 
     @classmethod
-    def joined(cls, parts: Sequence["Trained"]) -> "Trained":
+    def joined(cls, parts: Sequence[Trained]) -> Trained:
         lines = (np.concatenate([getattr(part, name) for part in parts]) for name in ("by_cell", "deviance", "df"))
         return cls(sparse.vstack([part.coefficients for part in parts], "csr"), *lines)
 
-    def with_last_only(self) -> "Trained":
+    def with_last_only(self) -> Trained:
         return replace(self, coefficients=self.coefficients[-1:])
 
     def line(self, place: int) -> Floats:
         return self.coefficients[[place]].toarray()[0]
 
-    def widened(self, columns: Indices, width: int) -> "Trained":
+    def widened(self, columns: Indices, width: int) -> Trained:
         """Where each predictor's columns are these, among so many."""
         own, outputs = self.coefficients, self.coefficients.shape[1] // len(columns)
         places = own.indices // len(columns) * width + columns[own.indices % len(columns)]

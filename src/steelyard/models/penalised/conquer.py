@@ -90,7 +90,7 @@ class SplitAndConquer:
     def _lasso(self) -> Lasso:
         return Lasso(self.formula, penalty=self.penalty, **glm_options(self))
 
-    def recipe(self, source: Source, roles: Roles) -> "_Recipe":
+    def recipe(self, source: Source, roles: Roles) -> _Recipe:
         lasso = self._lasso()
         checked = lasso.recipe(source, roles)
         if checked.family.coupled:

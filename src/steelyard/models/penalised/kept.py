@@ -26,7 +26,7 @@ class Piece:
     positions: Indices
 
     @classmethod
-    def unpacked(cls, packed: Packed, width: int) -> "Piece":
+    def unpacked(cls, packed: Packed, width: int) -> Piece:
         dense, data, indices, indptr, *lines = packed.arrays()
         return cls(dense, sparse.csr_array((data, indices, indptr), (len(indptr) - 1, width - len(dense))), *lines)
 

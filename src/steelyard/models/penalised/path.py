@@ -35,7 +35,7 @@ class Path:
         return vars(self) | {"coefficients": matrix_to_record(self.coefficients)}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any], predictor: object, coefficients: Coefficients) -> "Path":
+    def from_record(cls, record: dict[str, Any], predictor: object, coefficients: Coefficients) -> Path:
         steps, terms = len(record["measures"]["df"]), len(coefficients.names)
         return cls(
             {name: array(line, (steps,)) for name, line in record["measures"].items()},

@@ -85,7 +85,7 @@ class Setting:
         tables: tuple[Table, Table],
         workspace: Workspace,
         bulk: Bulk | None,
-    ) -> Plan["Setting"]:
+    ) -> Plan[Setting]:
         """The first variable is the outcome. The first table is all the rows, and the second those to train on."""
         (outcome, *others), (table, training), family = variables, tables, recipe.family
         columns = Columns(tuple(others), recipe.formula.terms)

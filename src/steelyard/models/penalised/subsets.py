@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -15,7 +15,6 @@ from steelyard.kernels.matrix import Layout, Matrix
 from steelyard.models.penalised.cells import Block
 from steelyard.summaries.partition import LinePartition, Store
 
-T = TypeVar("T")
 _LEADING = 3
 
 
@@ -52,7 +51,7 @@ class Subset:
                 (y, offset, weights), x = lines[:_LEADING], Matrix.of_lines(self.subsets.layout, lines[_LEADING:])
                 yield Rows(x, y, offset, Weights(precision=weights if self.weighted else None), None, Counter())
 
-    def run(self, plan: Plan[T], sample: bool = False) -> T:
+    def run[T](self, plan: Plan[T], sample: bool = False) -> T:
         """The plan's passes see these rows, whichever view they name."""
 
         def respond(request: Pass | Peek | Tasks) -> object:

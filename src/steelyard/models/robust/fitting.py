@@ -47,7 +47,7 @@ class Fitting:
     @classmethod
     def begun(
         cls, recipe: GLMRecipe, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int
-    ) -> Plan["Fitting"]:
+    ) -> Plan[Fitting]:
         prepared = yield from prepare(recipe, table, gatherer, workspace)
         search = Search(replace(prepared, encoder=replace(prepared.encoder, numbered=True)), recipe.family, gatherer)
         point = yield from search.begin()

@@ -60,7 +60,7 @@ class Huber:
         if not isinstance(self.threshold, Real) or not 0.1 <= self.threshold <= 100:
             raise SteelyardError(f"threshold must be from 0.1 to 100, not {quoted(self.threshold)}.")
 
-    def recipe(self, source: Source, roles: Roles) -> "_Recipe":
+    def recipe(self, source: Source, roles: Roles) -> _Recipe:
         roles = {**parse_roles({"offset": self.offset}, source), **roles}
         return _Recipe.parse(self, Gaussian("identity"), source, roles, threshold=float(self.threshold))
 

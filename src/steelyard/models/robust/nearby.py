@@ -61,7 +61,7 @@ class Held:
     def inflated(self) -> Floats:
         return self.weights / self.chances
 
-    def moved(self, step: Floats) -> "Held":
+    def moved(self, step: Floats) -> Held:
         return replace(self, gaps=self.gaps - self.x.times(step))
 
     def quantiles(self, values: Floats, shares: Floats | float) -> Floats:

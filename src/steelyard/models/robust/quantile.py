@@ -68,7 +68,7 @@ class Quantile:
         if not isinstance(self.quantile, Real) or not 1e-6 <= self.quantile <= 1 - 1e-6:
             raise SteelyardError(f"quantile must be one number between 0 and 1, not {quoted(self.quantile)}.")
 
-    def recipe(self, source: Source, roles: Roles) -> "_Recipe":
+    def recipe(self, source: Source, roles: Roles) -> _Recipe:
         roles = {**parse_roles({"offset": self.offset}, source), **roles}
         return _Recipe.parse(self, Gaussian("identity"), source, roles, share=float(self.quantile))
 
@@ -154,7 +154,7 @@ class _Kernel:
     """For each, how far the window reaches below the fit and above it."""
 
     @classmethod
-    def of(cls, held: Held, share: float, fitting: Fitting, scale: float) -> "_Kernel":
+    def of(cls, held: Held, share: float, fitting: Fitting, scale: float) -> _Kernel:
         census, z = fitting.search.census, special.ndtri(share)
         sizes = np.linspace(0, np.log(census.rows), 30)
         reach = (1.96**2 * 1.5 * np.exp(-z * z) / (2 * np.pi) / (2 * z * z + 1) / np.exp(sizes)) ** (1 / 3)

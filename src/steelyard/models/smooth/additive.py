@@ -53,7 +53,7 @@ class Curves:
         return {"curves": [vars(curve) for curve in self.curves]}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any], predictor: Any, coefficients: Coefficients) -> "Curves":
+    def from_record(cls, record: dict[str, Any], predictor: Any, coefficients: Coefficients) -> Curves:
         curves = [Curve(**saved) for saved in record["curves"]]
         for curve in curves:
             width = predictor.design.columns.variables[curve.variable].width

@@ -73,7 +73,7 @@ class Loess:
         if self.span is not None and not (isinstance(self.span, Real) and 0.01 <= self.span <= 1):
             raise SteelyardError(f"span must be a share of the rows, from 0.01 to 1, not {quoted(self.span)}.")
 
-    def recipe(self, source: Source, roles: Roles) -> "_Recipe":
+    def recipe(self, source: Source, roles: Roles) -> _Recipe:
         recipe = _Recipe.parse(self, Gaussian("identity"), source, roles, span=self.span)
         if recipe.formula.terms != ((), (0,)) or not recipe.formula.variables[0].is_plain:
             raise _one_number()
@@ -96,7 +96,7 @@ class Points:
         return dict(vars(self))
 
     @classmethod
-    def from_record(cls, record: dict[str, Any], predictor: object, coefficients: Coefficients) -> "Points":
+    def from_record(cls, record: dict[str, Any], predictor: object, coefficients: Coefficients) -> Points:
         return cls(*(records.array(record[name], (len(coefficients.names),)) for name in ("points", "centres")))
 
 
@@ -145,7 +145,7 @@ class LocalPredictor:
         return vars(self) | {"reader": self.reader.to_record(), "basis": records.matrix_to_record(self.basis)}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "LocalPredictor":
+    def from_record(cls, record: dict[str, Any]) -> LocalPredictor:
         count = len(record["points"])
         points, values = (records.array(record[name], (count,)) for name in ("points", "values"))
         basis = sparse.csr_array(records.matrix_from_record(record["basis"], (count + 1, count + 1)))

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+lazy from sklearn.base import clone
+lazy from sklearn.utils.validation import has_fit_parameter
 
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, quoted
@@ -25,8 +27,6 @@ class Refitting:
     seed: int
 
     def __post_init__(self) -> None:
-        from sklearn.utils.validation import has_fit_parameter
-
         if isinstance(self.estimator, type):
             raise SteelyardError(f"Give an estimator, not its class: {self.name}().")
         if not has_fit_parameter(self.estimator, "sample_weight"):
@@ -40,8 +40,6 @@ class Refitting:
         return getattr(self.estimator, "__name__", type(self.estimator).__name__)
 
     def __call__(self, frame: pl.DataFrame, weights: Floats) -> dict[str, float]:
-        from sklearn.base import clone
-
         columns = [frame.get_column(name) for name in self.features]
         if odd := [series for series in columns if not (series.dtype.is_numeric() or series.dtype == pl.Boolean)]:
             raise SteelyardError(

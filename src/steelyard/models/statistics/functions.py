@@ -72,7 +72,7 @@ class Function:
         try:
             if not isinstance(value, str | bytes) and not np.iscomplexobj(value) and (named or value is not None):
                 return np.array(value, float)
-        except (TypeError, ValueError):
+        except TypeError, ValueError:
             pass
         raise SteelyardError(
             f"{self.name} must return a number, an array or a dict of them, but gave {quoted(repr(value))}."
@@ -86,7 +86,7 @@ class Terms:
     parts: Sequence[tuple[str | None, tuple[int, ...]]]
 
     @classmethod
-    def of(cls, calls: Iterable[Outputs]) -> "Terms":
+    def of(cls, calls: Iterable[Outputs]) -> Terms:
         """Every name, in its largest shape."""
         shapes: dict[str | None, tuple[int, ...]] = {}
         for name, shape in (part for outputs in calls for part in outputs):

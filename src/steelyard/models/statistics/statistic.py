@@ -118,7 +118,7 @@ class Statistics:
     """Shared between the statistics."""
 
     @classmethod
-    def parse(cls, texts: Mapping[str, str], source: Source) -> "Statistics":
+    def parse(cls, texts: Mapping[str, str], source: Source) -> Statistics:
         arguments: dict[Argument, int] = {}
         statistics = []
         for name, text in texts.items():

@@ -143,7 +143,7 @@ class Learner:
         variance = square - mean * mean
         return np.where(variance > 1e-9 * square, (product - mean * mean) / variance, 0.0)
 
-    def moved(self, layout: Layout, places: Indices) -> "Learner":
+    def moved(self, layout: Layout, places: Indices) -> Learner:
         """A copy, with the columns at new places."""
         new = Learner(self.pace, layout)
         new.points[places], new.lags[places], new.seen[:, places] = self.points, self.lags, self.seen
@@ -159,7 +159,7 @@ class Learner:
         return {name: getattr(self, name) for name in _ARRAYS} | pace | sums | {"whitening": self.pace.whitening}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any], family: Family, layout: Layout) -> "Learner":
+    def from_record(cls, record: dict[str, Any], family: Family, layout: Layout) -> Learner:
         rates, (half_life, information, doubt) = record["rates"], records.array(record["numbers"], (3,)).tolist()
         whitening = records.array(record["whitening"], (layout.dense, layout.dense))
         pace = Pace(

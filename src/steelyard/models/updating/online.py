@@ -92,7 +92,7 @@ class Online:
     def _glm(self) -> GLM:
         return GLM(self.formula, **glm_options(self))
 
-    def recipe(self, source: Source, roles: Roles) -> "_Recipe":
+    def recipe(self, source: Source, roles: Roles) -> _Recipe:
         parsed = self._glm().parsed(source, roles, self)
         if () not in parsed.formula.terms:
             raise SteelyardError("Online needs its intercept. Remove the - 1 or + 0.")
@@ -247,6 +247,6 @@ class Progress(Resumable):
         return {"origin": self.origin.to_record(), "learner": self.learner.to_record(), "clusters": self.clusters}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any], predictor: GLMPredictor, coefficients: Coefficients) -> "Progress":
+    def from_record(cls, record: dict[str, Any], predictor: GLMPredictor, coefficients: Coefficients) -> Progress:
         learner = Learner.from_record(record["learner"], predictor.state.family, predictor.layout)
         return cls(Origin.from_record(record["origin"]), learner, record["clusters"])

@@ -37,7 +37,7 @@ class Origin:
     """Of every column that was read."""
 
     @classmethod
-    def of(cls, recipe: GLMRecipe, encoder: Encoder) -> "Origin":
+    def of(cls, recipe: GLMRecipe, encoder: Encoder) -> Origin:
         sampled = {THINNED, UNIT, WEIGHT} & set(columns_of(recipe.roles.values()))
         roles = None if sampled else {role: expression.text for role, expression in recipe.roles.items()}
         return cls(recipe.text, encoder.outcome, roles, dict(Inputs.of(encoder.table.schema, recipe.columns).kinds))
@@ -75,7 +75,7 @@ class Origin:
         }
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Origin":
+    def from_record(cls, record: dict[str, Any]) -> Origin:
         return cls(
             str(record["text"]), records.outcome_from_record(record["outcome"]), record["roles"], dict(record["kinds"])
         )

@@ -54,7 +54,7 @@ class Squares(Resumable):
         return {name: np.array(own) if isinstance(own, float) else own.to_record() for name, own in vars(self).items()}
 
     @classmethod
-    def from_record(cls, record: dict[str, Any], predictor: GLMPredictor, coefficients: Coefficients) -> "Squares":
+    def from_record(cls, record: dict[str, Any], predictor: GLMPredictor, coefficients: Coefficients) -> Squares:
         census = Census(predictor.layout, predictor.state.family).restored(record["census"])
         gram = records.gram_from_record(record["gram"], predictor.layout)
         numbers = (float(record[name]) for name in ("deviance", "null_deviance", "null_intercept"))

@@ -103,7 +103,7 @@ class Observer:
     def shard_of(self) -> Codes:
         return (np.searchsorted(self.firsts, np.arange(self.firsts[-1]), "right") - 1).astype(np.uint32)
 
-    def held(self, partition: LinePartition, shard: int) -> "Held":
+    def held(self, partition: LinePartition, shard: int) -> Held:
         roles, lines = self.marker.structure.roles, partition.whole(shard)
         optional = [role in roles for role in ("cluster", "frequency_weights", "sampling_weights")]
         rest = iter(np.empty((2 + sum(optional) + len(self.marker.values), 0)) if lines is None else lines)
@@ -160,7 +160,7 @@ class Account:
             small = np.flatnonzero(rows.group >= self._observer.large) if self._observer.large else slice(None)
             self.partition.update((rows.lines()[:, small], self._observer.shard_of[rows.group[small]]))
 
-    def _count(self, more: "Observations | Account") -> None:
+    def _count(self, more: Observations | Account) -> None:
         self.used, self.unused = self.used + more.used, self.unused + more.unused
         for mine, theirs in zip(self.dropped, more.dropped, strict=True):
             mine.update(theirs)

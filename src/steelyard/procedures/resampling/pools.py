@@ -46,7 +46,7 @@ class Sizes:
     """The most of a group that a chunk should hold."""
 
     @classmethod
-    def fitting(cls, table: Table, columns: Sequence[str], workspace: Workspace) -> "Sizes":
+    def fitting(cls, table: Table, columns: Sequence[str], workspace: Workspace) -> Sizes:
         whole = workspace.memory_limit / 4 / row_bytes(table, columns)
         return cls(whole, whole / 2)
 

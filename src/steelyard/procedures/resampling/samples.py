@@ -30,7 +30,7 @@ class Sample:
     timed: bool = False
 
     @classmethod
-    def of(cls, units: Units, key: np.uint64) -> "Sample":
+    def of(cls, units: Units, key: np.uint64) -> Sample:
         count, of_row, strata, copies = units.rows, None, units.strata, units.copies
         if units.times is not None:
             distinct, places = np.unique(units.times, return_inverse=True)
@@ -98,7 +98,7 @@ class Sample:
         assert self.of_row is not None
         return order_by(self.of_row.astype(np.uint32), self.count)
 
-    def _select(self, units: Indices, key: np.uint64, copies: Floats | None = None) -> "Sample":
+    def _select(self, units: Indices, key: np.uint64, copies: Floats | None = None) -> Sample:
         """A unit that is named twice becomes two. With `copies`, the units are in order already."""
         rows = units = np.sort(units)
         of_row = None
@@ -110,11 +110,11 @@ class Sample:
         bounds = np.searchsorted(units, self.bounds)
         return Sample(key, bounds, rows if self.rows is None else self.rows[rows], of_row, copies, self.timed)
 
-    def _with_copies(self, copies: np.ndarray, key: np.uint64) -> "Sample":
+    def _with_copies(self, copies: np.ndarray, key: np.uint64) -> Sample:
         units = np.flatnonzero(copies)
         return self._select(units, key, copies[units].astype(float))
 
-    def part(self, number: int, size: int) -> "Sample":
+    def part(self, number: int, size: int) -> Sample:
         """Parts of one size share no unit for as long as there are units enough."""
         key = stream(self.key, "part", size, number)
         if size >= self.size:
@@ -129,12 +129,12 @@ class Sample:
             start = int(uniforms(key, 1)[0] * (self.count - size + 1))
         return self._select(self._shuffled[start : start + size], key)
 
-    def halves(self) -> list["Sample"]:
+    def halves(self) -> list[Sample]:
         """A unit keeps all its copies, as it does when rows are dealt into chunks."""
         halves = map(np.sort, np.array_split(self._shuffled, 2))
         return [self._select(half, self.key, None if self.copies is None else self.copies[half]) for half in halves]
 
-    def pick(self, number: int, size: int, again: bool) -> "Sample":
+    def pick(self, number: int, size: int, again: bool) -> Sample:
         """A fresh random sample, in which a unit may come `again` or not."""
         key = stream(self.key, "pick", number)
         if self.copies is not None and again:

@@ -147,7 +147,7 @@ class Resampler:
         return self.first().solve(self.first().sample)
 
     def subset_size(self, chunk: Chunk) -> int:
-        population = chunk.population.sum()
+        population = float(chunk.population.sum())
         size = population ** (self.options.gamma or GAMMA)
         if self.options.gamma is None:
             size = max(size, self.least)

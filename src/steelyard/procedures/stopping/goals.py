@@ -44,7 +44,7 @@ class Margin:
     relative: bool
 
     @classmethod
-    def parse(cls, margin: object) -> "Margin":
+    def parse(cls, margin: object) -> Margin:
         match = re.fullmatch(rf"(?:±|\+-|\+/-)? ?({_NUMBER}) ?(%?)", str(margin).strip().lower())
         if not match or not float(match[1]):
             raise SteelyardError(
@@ -72,7 +72,7 @@ class Goals:
     margin: Margin | None
 
     @classmethod
-    def checked(cls, time_limit: object, margin: object, inference: str, checkpoint: object) -> "Goals | None":
+    def checked(cls, time_limit: object, margin: object, inference: str, checkpoint: object) -> Goals | None:
         """The clock starts here."""
         if time_limit is None and margin is None:
             return None

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Generic, Protocol, Self, TypeVar
+from typing import Protocol, Self
 
 import numpy as np
 import polars as pl
@@ -51,11 +51,8 @@ class Result(Protocol):
         """A line of the table, or the first of interest, in a few words."""
 
 
-R = TypeVar("R", bound=Result)
-
-
 @dataclass(frozen=True)
-class Work(Generic[R]):
+class Work[R: Result]:
     attempt: Callable[[Source, Resources], R]
     """On all of a source, or on a `Sampled` one."""
     columns: Sequence[str]
@@ -70,7 +67,7 @@ class Work(Generic[R]):
     """In rows. Resampling needs many clusters to fit in memory at once."""
 
 
-def stop_early(work: Work[R], source: Source, goals: Goals, resources: Resources) -> R:
+def stop_early[R: Result](work: Work[R], source: Source, goals: Goals, resources: Resources) -> R:
     """The best result when the goals are met or the user interrupts. It waits past a time limit only for a first."""
     with resources.connected() as resources:
         stop = Stop()
@@ -100,7 +97,7 @@ def stop_early(work: Work[R], source: Source, goals: Goals, resources: Resources
     return result._with_reading(replace(reading, cause=reading.cause or cause * (reading.share < 1)))
 
 
-class _Rounds(Generic[R]):
+class _Rounds[R: Result]:
     def __init__(self, work: Work[R], source: Source, goals: Goals, resources: Resources) -> None:
         self._work, self._source, self._goals, self._resources = work, source, goals, resources
         self.outcome: tuple[R, Reading] | BaseException | None = None
