@@ -74,3 +74,11 @@ def wide(rng, rows):
     """500 rows of a tenth as many columns as it is asked for rows."""
     x = _columns(rng, 500, max(rows // 10, 1500))
     return _frame(x, _slopes(20, size=1.0) @ x[:20] + rng.standard_normal(500))
+
+
+def tangled(rng, rows):
+    """An event that rests on curves, interactions and a factor of 50 levels, among 20 numbers."""
+    x, group = _columns(rng, rows, 20), rng.integers(0, 50, rows)
+    eta = np.sin(2 * x[0]) + x[1] * x[2] / 2 + np.abs(x[3]) * (x[4] > 0) + _slopes(50)[group] * (1 + x[5]) - 1
+    y = rng.random(rows) < expit(eta + _slopes(14) @ x[6:] / 2)
+    return _frame(x, y.astype(np.int64)).with_columns(group="g" + pl.Series(group).cast(pl.String))

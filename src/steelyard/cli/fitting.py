@@ -1,13 +1,14 @@
 """What the `fit` command makes of its options, and does with its result."""
 
+import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 import steelyard as sy
-from steelyard.cli.models import MODELS
+from steelyard.cli.models import LEARNERS, MODELS
 from steelyard.cli.printing import print_json
-from steelyard.contracts.errors import SteelyardError, require_choice
+from steelyard.contracts.errors import SteelyardError, quoted, require_choice
 from steelyard.contracts.output import check_destination
 from steelyard.results.fit import Fit
 lazy from steelyard.report.plots import check_image
@@ -17,14 +18,29 @@ def _options_of(model: str) -> set[str]:
     return {field.name for field in fields(getattr(sy, MODELS[model]))}
 
 
+def _option(text: str) -> tuple[str, Any]:
+    """A value that is not JSON is text."""
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise SteelyardError(f"--options takes NAME=VALUE, such as num_leaves=15, not {quoted(text)}.")
+    try:
+        return name.strip(), json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return name.strip(), value
+
+
 def take_model(formula: str, options: dict[str, Any], others: Collection[str]) -> Any:
     """Takes the model's options out of `options`. `others` are those that only some models have."""
     name = options.pop("model").lower().replace("_", "-")
-    require_choice("model", name, MODELS)
+    require_choice("model", name, [*list(MODELS)[:-1], *LEARNERS])
+    if name in LEARNERS:
+        options["learner"], options["options"], name = name, dict(map(_option, options["options"])), "learner"
     own = _options_of(name)
-    given = {option: value for option in {*own, *others} if (value := options.pop(option, None)) not in (None, ())}
+    given = {option: value for option in {*own, *others} if (value := options.pop(option, None)) not in (None, (), {})}
     if strays := sorted(given.keys() - own):
-        takers = " or ".join(model for model in MODELS if strays[0] in _options_of(model))
+        takers = " or ".join(model for model in MODELS if strays[0] in _options_of(model)).replace(
+            "learner", "boosting"
+        )
         raise SteelyardError(f"--{strays[0].replace('_', '-')} goes with --model {takers}.")
     return getattr(sy, MODELS[name])(formula, **given)
 

@@ -17,7 +17,9 @@ MODELS = {
     "naive-bayes": "NaiveBayes",
     "lda": "LDA",
     "online": "Online",
+    "learner": "Learner",
 }
+LEARNERS = ("boosting", "leaves", "tree", "forest", "neighbours", "kernel-svm", "neural-network")
 _COUNT = {"type": int, "metavar": "N"}
 _NUMBER = {"type": float}
 _SWITCH = {"is_flag": True}
@@ -33,7 +35,7 @@ MODEL_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "mix": ("lasso: from 0 for ridge to 1, the default.", _NUMBER),
     "rule": ("Paths: how to choose. min (default), 1se, aic, bic or cp.", {}),
     "folds": ("Paths: 10 by default, or for svm 5.", _COUNT),
-    "split": ("Paths: random, group:COLUMN or time:COLUMN.", {}),
+    "split": ("Paths and boosting: random, group:COLUMN or time:COLUMN.", {}),
     "nested": ("Paths: also find the error of the whole procedure.", _SWITCH),
     "steps": ("Paths: their length. 100 by default, or for svm 12.", _COUNT),
     "unpenalised": ("Paths: keep this term, unshrunk. May be repeated.", {"metavar": "TERM", "multiple": True}),
@@ -47,6 +49,11 @@ MODEL_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "half_life": ("online: forget, by half in this many rows.", _NUMBER),
     "rates": ("online: a step size to race. May be repeated.", _NUMBER | {"multiple": True}),
     "replicas": ("online: for error bars. Default: 15.", _COUNT),
+    "options": (
+        "Learners: for the library, such as num_leaves=15. May be repeated.",
+        {"metavar": "NAME=VALUE", "multiple": True},
+    ),
+    "seconds": ("boosting: add no more trees after this long.", _NUMBER),
 }
 
 
@@ -56,4 +63,4 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
         command = click.option(flag, help=text, **settings | ({"default": None} if settings is _SWITCH else {}))(
             command
         )
-    return click.option("--model", default="glm", help=f"Or {', '.join(list(MODELS)[1:])}.")(command)
+    return click.option("--model", default="glm", help=f"Or {', '.join([*list(MODELS)[1:-1], *LEARNERS])}.")(command)

@@ -37,6 +37,10 @@ class Table(Protocol):
     def part_rows(self) -> Sequence[int]:
         """Rows in each part, before any filter."""
 
+    @property
+    def grain(self) -> int:
+        """The most rows that are stored together, and so may have to be decoded together."""
+
     def read(
         self, part: int, columns: Sequence[str], *, threads: bool = False, long: bool = False
     ) -> Iterator[pl.DataFrame]:
@@ -61,6 +65,9 @@ class Intent:
     """May be typed only if no two spellings become one value, as 3.1 and 3.10 would."""
     excerpt: Excerpt | None = None
     """The rows that are wanted, if not all. It is given only to a source that has an extent."""
+
+    def __or__(self, other: Intent) -> Intent:
+        return Intent(self.text | other.text, self.labels | other.labels)
 
 
 NO_INTENT = Intent()

@@ -55,6 +55,11 @@ class Workspace:
         self._lock = threading.Lock()
         self._folder: Path | None = None
 
+    @property
+    def spare(self) -> int:
+        """What may still be kept in memory."""
+        return max(self._spare, 0)
+
     def reserve(self, size: int) -> bool:
         """Ask to keep `size` bytes in memory. If refused, use a scratch file or read again."""
         with self._lock:

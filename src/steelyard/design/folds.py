@@ -8,6 +8,7 @@ import polars as pl
 lazy from scipy.stats import binom
 
 from steelyard.contracts.arrays import Codes, Flags, Floats, Keys
+from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import Plan, View
 from steelyard.contracts.source import POSITION, Schema, Table
 from steelyard.design.population import survey_population
@@ -119,3 +120,12 @@ class Folds:
 
     def only(self, table: Table, cells: Flags) -> Table:
         return table.where(lambda frame: pl.Series(cells[self.cell_of(frame)]), self.columns, f"in {cells}")
+
+
+def split_roles(split: object, *others: str) -> dict[str, str]:
+    """The role that a `split=` option gives to a column. `others` are further kinds that name none."""
+    kind, _, column = str(split).partition(":")
+    if split not in ("random", *others) and (kind not in ("group", "time") or not column):
+        choices = ", ".join(map(repr, ("random", *others, "group:COLUMN")))
+        raise SteelyardError(f"split must be {choices} or 'time:COLUMN', not {quoted(split)}.")
+    return {"cluster" if kind == "group" else "time": column} if column else {}

@@ -58,7 +58,7 @@ def variable_to_record(variable: Variable) -> Record:
     }
 
 
-def _variable_from_record(record: Record) -> Variable:
+def variable_from_record(record: Record) -> Variable:
     variable = parse_variable(record["text"], record["columns"], "the saved model")
     scalings = tuple((float(centre), float(divisor)) for centre, divisor in record["scalings"])
     variable = replace(variable, expression=replace(variable.expression, scalings=scalings))
@@ -102,7 +102,7 @@ def design_to_record(design: Design) -> Record:
 
 
 def design_from_record(record: Record) -> Design:
-    variables = tuple(map(_variable_from_record, record["variables"]))
+    variables = tuple(map(variable_from_record, record["variables"]))
     terms = tuple(tuple(range(len(variables))[index] for index in term) for term in record["terms"])
     if len(terms) > MOST_COEFFICIENTS or max(map(len, terms)) > MOST_INTERACTING:
         raise ValueError("it has too many terms")

@@ -14,7 +14,7 @@ from steelyard.contracts.arrays import Floats, Keys
 from steelyard.contracts.devices import HOST, Device
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import View
-from steelyard.contracts.source import POSITION, Source, Table
+from steelyard.contracts.source import POSITION, Schema, Source, Table
 from steelyard.design.design import Design
 from steelyard.design.dropping import causes_of
 from steelyard.design.expression import Expression
@@ -86,6 +86,20 @@ def total_offset(values: Mapping[str, Floats], roles: Roles) -> Floats | None:
         return offset
     logged = np.log(check_not_negative(values["exposure"], f"The exposure {quoted(roles['exposure'].text)}"))
     return logged if offset is None else offset + logged
+
+
+def weigher(roles: Roles, schema: Schema) -> Callable[[pl.DataFrame], Floats]:
+    """To the product of every kind of weight. Zero where one is missing."""
+    given = {role: roles[role] for role in WEIGHT_ROLES if role in roles}
+    program = Program([one.compile(schema).as_number() for one in given.values()], [one.text for one in given.values()])
+
+    def weigh(frame: pl.DataFrame) -> Floats:
+        weights = np.ones(frame.height)
+        for (role, expression), series in zip(given.items(), program(frame), strict=True):
+            weights *= checked_weights(role, series.to_numpy(), expression.text)
+        return np.where(np.isfinite(weights), weights, 0.0)
+
+    return weigh
 
 
 def columns_of(expressions: Iterable[Expression]) -> tuple[str, ...]:

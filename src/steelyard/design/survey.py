@@ -84,7 +84,7 @@ class Survey:
         distinct = yield from self.distinct(variable.expression, MOST_COEFFICIENTS)
         found = distinct.values.sort()
         if not variable.categorical and value.dtype != pl.Enum:
-            _check_meant_as_factor(variable.name, found)
+            check_meant_as_factor(variable.name, found)
         if distinct.overflowed:
             raise SteelyardError(
                 f"{quoted(variable.name)} has more than {MOST_COEFFICIENTS:,} levels, which is the limit for a "
@@ -124,7 +124,7 @@ def _no_values(name: str) -> SteelyardError:
     return SteelyardError(f"No usable rows: {quoted(name)} is always missing, or no row meets the where condition.")
 
 
-def _check_meant_as_factor(name: str, levels: pl.Series) -> None:
+def check_meant_as_factor(name: str, levels: pl.Series) -> None:
     measured, dates = levels.str.contains(_MEASUREMENT), levels.str.contains(_DATE)
     numeric = levels.str.strip_chars().cast(pl.Float64, strict=False).is_not_null()
     strays = levels.filter(~numeric & ~levels.is_in(GAPS))

@@ -5,7 +5,7 @@ import keyword
 import re
 import unicodedata
 import warnings
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from steelyard.contracts.errors import SteelyardError, quoted, suggestion
 
@@ -24,6 +24,13 @@ _ALLOWED = (
 
 def missing_column(name: str, columns: Collection[str], where: str) -> SteelyardError:
     return SteelyardError(f"There is no column {quoted(name)} in {where}. {suggestion(name, columns)}")
+
+
+def require_columns(names: Iterable[str], columns: Collection[str], where: str) -> None:
+    known = dict.fromkeys(columns)
+    for name in names:
+        if name not in known:
+            raise missing_column(name, known, where)
 
 
 def parse_python(text: str) -> ast.expr:

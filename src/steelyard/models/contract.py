@@ -1,7 +1,7 @@
 """What a model offers, and what it shares with the procedures that give it error bars."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, Protocol, runtime_checkable
 
@@ -10,6 +10,7 @@ import polars as pl
 from scipy import sparse, special
 
 from steelyard.contracts.arrays import Codes, Floats, Indices, Keys
+from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.plan import Plan, Summary
 from steelyard.contracts.source import Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
@@ -17,8 +18,10 @@ from steelyard.design.columns import Coefficients
 from steelyard.design.expression import Expression
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import Roles
+from steelyard.design.variables import Variable
 from steelyard.design.weights import Weights
 from steelyard.kernels.matrix import Layout, Matrix
+from steelyard.models.target import Target
 from steelyard.solvers.factorisation import Factorisation
 from steelyard.solvers.inverse import Square
 
@@ -152,6 +155,13 @@ class Predictor(Protocol):
     def trained_on(self) -> Inputs: ...
 
     @property
+    def variables(self) -> Sequence[Variable]: ...
+
+    @property
+    def target(self) -> Target | None:
+        """None if it was saved without its outcome."""
+
+    @property
     def layout(self) -> Layout:
         """Of the fit's working coefficients."""
 
@@ -169,6 +179,15 @@ class Predictor(Protocol):
 
     def to_record(self) -> dict[str, Any]:
         """JSON values and arrays, from which the class's `from_record` makes it again."""
+
+
+def target_of(predictor: Predictor, outcome: Expression | None = None) -> Target:
+    """`outcome` is where new rows have it, if not where the training rows did."""
+    if (target := predictor.target) is None:
+        raise SteelyardError("This file does not say what its model predicts. Evaluate a column of its predictions.")
+    if outcome is None:
+        return target
+    return replace(target, outcome=replace(target.outcome, name=outcome.text, expression=outcome))
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,6 +261,17 @@ class Fitted:
     """Why a stored column's coefficient has no interval, whatever the inference."""
     replicas: Floats | None = None
     """If it made its own: how far each lies from the estimates, one to a column."""
+
+
+def named_values(values: Mapping[str, float]) -> dict[str, Any]:
+    """The parts of a `Fitted` whose table is just these numbers."""
+    names = list(values)
+    return {
+        "coefficients": Coefficients(names, names, np.arange(len(names)), {}, []),
+        "estimates": np.array(list(values.values()), float),
+        "basis": sparse.eye_array(len(names), format="csr"),
+        "withheld": {},
+    }
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

@@ -2,6 +2,7 @@
 
 import html
 import unicodedata
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -56,6 +57,23 @@ class Printout:
             f"<table><thead><tr>{line(self.rows[0], 'th')}</tr></thead><tbody>{body}</tbody></table>"
             f"<p>{'<br>'.join(map(escape, [*self.footing, *self.notes]))}</p></div>"
         )
+
+
+class Printed(ABC):
+    """A result that shows itself."""
+
+    @abstractmethod
+    def _printout(self) -> Printout: ...
+
+    def summary(self) -> str:
+        """The printout, with every line."""
+        return self._printout().text()
+
+    def __repr__(self) -> str:
+        return self._printout().shortened(ROWS_IN_REPR).text()
+
+    def _repr_html_(self) -> str:
+        return self._printout().shortened(ROWS_IN_REPR).html()
 
 
 def _width(text: str) -> int:

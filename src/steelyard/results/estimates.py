@@ -9,18 +9,16 @@ from typing import Any
 
 import numpy as np
 import polars as pl
-from scipy import special
 
-from steelyard.contracts.arrays import Floats, Indices
+from steelyard.contracts.arrays import Indices
 from steelyard.contracts.errors import SteelyardError, listed, quoted, require_choice, suggestion
 from steelyard.design.dropping import with_filtered
-from steelyard.models.contract import critical_value
 from steelyard.procedures.contrasts import contrast
 from steelyard.procedures.findings import Findings, Term
 from steelyard.procedures.stopping.reading import Reading
 from steelyard.report.printout import ROWS_IN_REPR, Printout, estimate_rows, row_lines
 from steelyard.results.partial import MaybePartial
-from steelyard.results.tables import table_of
+from steelyard.results.tables import p_values, table_of
 lazy from steelyard.report import plots
 lazy from steelyard.report.plots import Figure
 lazy from steelyard.results import plotting
@@ -98,11 +96,11 @@ class Estimates(MaybePartial):
     @cached_property
     def _table(self) -> pl.DataFrame:
         estimates, errors, lower, upper, df = map(self._flat, ("estimate", "error", "lower", "upper", "df"))
-        p_values = _p_values(estimates, lower, upper, df, self._heading.null or 0.0, self._heading.confidence)
+        chances = p_values(estimates, lower, upper, df, self._heading.null or 0.0, self._heading.confidence)
         if self._heading.null is None:
-            p_values[~np.tile([term.signed for term in self._findings.terms], len(self._order))] = np.nan
+            chances[~np.tile([term.signed for term in self._findings.terms], len(self._order))] = np.nan
         notes = self._flat("note").tolist()
-        return self._labelled(table_of(self._terms, estimates, errors, lower, upper, p_values, notes=notes))
+        return self._labelled(table_of(self._terms, estimates, errors, lower, upper, chances, notes=notes))
 
     def table(self) -> pl.DataFrame:
         """One row for each group and term, with null for what is withheld. `p_value` tests against zero."""
@@ -247,11 +245,3 @@ def _equal(labels: pl.Series, name: Any) -> Any:
         return (labels.cast(pl.String) == str(name).lower()).to_numpy()
     spelled = labels if labels.dtype == pl.String else pl.Series([str(label) for label in labels])
     return (spelled == str(name)).to_numpy()
-
-
-def _p_values(estimates: Floats, lower: Floats, upper: Floats, df: Floats, null: float, confidence: float) -> Floats:
-    """From the side of the interval that faces the null, so that the two always agree."""
-    with np.errstate(all="ignore"):
-        df = np.nan_to_num(df, nan=np.inf)
-        reach = np.where(estimates > null, estimates - lower, upper - estimates)
-        return 2 * special.stdtr(df, -np.abs(estimates - null) / reach * critical_value(confidence, df))

@@ -24,15 +24,18 @@ from steelyard.procedures.options import check_confidence
 from steelyard.procedures.stopping.reading import Reading
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.report import numbers
-from steelyard.report.printout import ROWS_IN_REPR, Printout, estimate_rows, row_lines
+from steelyard.report.printout import Printed, Printout, estimate_rows, row_lines
 from steelyard.results import words
 from steelyard.results.partial import MaybePartial
 from steelyard.results.predicting import Predictions
 from steelyard.results.tables import estimate_table, exponentiated
 from steelyard.results.test import Test
 from steelyard.sources.opening import as_source
+lazy from steelyard.procedures.explaining.insight import Insight
 lazy from steelyard.report import plots
 lazy from steelyard.report.plots import Figure
+lazy from steelyard.results.explaining import insight_on
+lazy from steelyard.results.explanation import Explanation
 lazy from steelyard.results.saving import save
 lazy from steelyard.results.updating import update
 
@@ -81,7 +84,7 @@ def _statistic(name: str, doc: str) -> property:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Fit(MaybePartial):
+class Fit(MaybePartial, Printed):
     """A fitted model: its coefficients and their uncertainty, but none of its rows."""
 
     _account: Account
@@ -93,6 +96,7 @@ class Fit(MaybePartial):
     _uncertainty: Uncertainty | None
     _detail: Any = None
     _inputs: Sequence[str | Path] = ()
+    _insight: Insight | None = None
 
     _PLOTS: ClassVar[tuple[str, ...]] = ("coefficients",)
 
@@ -303,6 +307,30 @@ class Fit(MaybePartial):
         """For each `text()` or `hash()` term, the words that weigh most for each class, or most up and most down."""
         return words.top_words(self._predictor, require_whole("n", n, 1, 10**9))
 
+    def explain(
+        self,
+        data: Any = None,
+        *,
+        where: str | None = None,
+        score: Any = None,
+        cluster: str | None = None,
+        time: str | None = None,
+        sampling_weights: str | None = None,
+    ) -> Explanation:
+        """What it relies on, from a sample of `data`, which should be rows that it was not fitted to.
+
+        A model from `sy.compare` needs no data. The options are those of `sy.evaluate`.
+        """
+        roles = {"cluster": cluster, "time": time, "sampling_weights": sampling_weights}
+        insight, inputs = self._insight, list(self._inputs)
+        if data is not None:
+            insight, paths = insight_on(self._predictor, data, where, score, roles)
+            inputs += paths
+        elif insight is None or any(one is not None for one in (where, score, *roles.values())):
+            raise SteelyardError("explain needs rows with their outcomes, best ones that the model was not fitted to.")
+        assert insight
+        return Explanation(self._account.title, self._predictor, insight, self._account.confidence, inputs)
+
     def update(self, data: Any, *, where: str | None = None, memory_limit: str | int | None = None) -> Fit:
         """A new fit, to the earlier rows and these. For least squares and `sy.Online`. This fit is unchanged."""
         return update(self, data, where, memory_limit)
@@ -333,9 +361,3 @@ class Fit(MaybePartial):
             )
         rows = estimate_rows(self._shown(exp), "exp(estimate)" if exp else "estimate")
         return Printout(heading, rows, footing, self._cautions())
-
-    def __repr__(self) -> str:
-        return self._printout().shortened(ROWS_IN_REPR).text()
-
-    def _repr_html_(self) -> str:
-        return self._printout().shortened(ROWS_IN_REPR).html()

@@ -1,14 +1,12 @@
-"""Every kind of predictor and of detail, by the name under which it is saved; and the class of result for each."""
+"""Every kind of detail, and the class of result for each."""
 
 from collections.abc import Sequence
 from typing import Any
 
-from steelyard.models.classes.predictor import ClassPredictor
 from steelyard.models.contract import Fitted
-from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.models.penalised.path import Path
 from steelyard.models.smooth.additive import Curves
-from steelyard.models.smooth.loess import LocalPredictor, Points
+from steelyard.models.smooth.loess import Points
 from steelyard.models.updating.online import Progress
 from steelyard.models.updating.squares import Squares
 from steelyard.procedures.uncertainty import Uncertainty
@@ -17,7 +15,6 @@ from steelyard.results.online import OnlineFit
 from steelyard.results.penalised import PenalisedFit
 from steelyard.results.smooth import LocalFit, SmoothFit
 
-PREDICTORS: dict[str, Any] = {kind.kind: kind for kind in (GLMPredictor, LocalPredictor, ClassPredictor)}
 RESULTS: dict[Any, type[Fit]] = {
     Path: PenalisedFit,
     Curves: SmoothFit,

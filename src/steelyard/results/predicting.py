@@ -12,7 +12,7 @@ import polars as pl
 
 from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.contracts.plan import View
-from steelyard.design.syntax import missing_column
+from steelyard.design.syntax import require_columns
 from steelyard.engine.driver import driving
 from steelyard.engine.resources import Resources
 from steelyard.models.contract import Forecast, Predictor, Spread
@@ -46,11 +46,8 @@ class Predictions:
         """The first frame is empty, and gives the columns."""
         source = as_source(data)
         keep = list(dict.fromkeys(self.keep))
-        available = dict.fromkeys(source.columns)
-        needed = list(dict.fromkeys([*keep, *self.predictor.inputs(self.forecast)])) or list(available)[:1]
-        for name in needed:
-            if name not in available:
-                raise missing_column(name, available, source.label)
+        needed = list(dict.fromkeys([*keep, *self.predictor.inputs(self.forecast)])) or list(source.columns[:1])
+        require_columns(needed, source.columns, source.label)
         if clash := [name for name in keep if name in ("prediction", "lower", "upper")]:
             raise SteelyardError(f"Cannot keep {quoted(clash[0])}: the result has a column of that name.")
         intent = self.predictor.trained_on.intent

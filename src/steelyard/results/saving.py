@@ -12,10 +12,13 @@ from steelyard.contracts.archive import damaged, read_archive, write_archive
 from steelyard.design.columns import Coefficients
 from steelyard.design.records import array, matrix_from_record, matrix_to_record
 from steelyard.kernels.matrix import Layout
+from steelyard.models.learners.engine import MissingExtra
+from steelyard.models.predictors import predictor_from_record
+from steelyard.procedures.explaining.insight import Insight
 from steelyard.procedures.stopping.reading import Reading
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.fit import Account, Fit
-from steelyard.results.kinds import PREDICTORS, RESULTS, result_class
+from steelyard.results.kinds import RESULTS, result_class
 from steelyard.solvers.inverse import Inverse, Sandwich
 
 
@@ -33,6 +36,8 @@ def save(fit: Fit, path: str | os.PathLike[str]) -> None:
     }
     if fit._detail:
         record[fit._detail.kind] = fit._detail.to_record()
+    if fit._insight:
+        record["insight"] = fit._insight.to_record()
     write_archive(record, path, fit._inputs)
 
 
@@ -43,6 +48,8 @@ def load(path: str | os.PathLike[str]) -> Fit:
     try:
         fit = _from_record(record)
         fit.summary()
+    except MissingExtra:
+        raise
     except Exception as error:
         # Whatever a hand-edited record trips over, the cause is the file.
         raise damaged(file, error) from error
@@ -50,7 +57,7 @@ def load(path: str | os.PathLike[str]) -> Fit:
 
 
 def _from_record(record: dict[str, Any]) -> Fit:
-    predictor = PREDICTORS[record["model"]].from_record(record["predictor"])
+    predictor = predictor_from_record(record["model"], record["predictor"])
     layout = predictor.layout
     width = len(record["working"]) if record["uncertainty"] is None else layout.width
     coefficients = Coefficients(**record["coefficients"])
@@ -67,6 +74,7 @@ def _from_record(record: dict[str, Any]) -> Fit:
         _by_column(record["inestimable"]),
         None if record["uncertainty"] is None else _uncertainty(record["uncertainty"], layout),
         detail,
+        _insight=Insight.from_record(record["insight"]) if "insight" in record else None,
     )
 
 

@@ -16,11 +16,13 @@ from steelyard.sources.schema import conform, plain
 _FRAME_BYTES = 12 * 10**6
 # Not a power of two: columns that far apart would all compete for the same cache lines.
 MOST_FRAME_ROWS = 60_000
+MOST_FRAME_VALUES, _VERY_WIDE = 17_000_000, 2833
 
 
 def frame_rows(columns: int) -> int:
     """Rows to handle at a time, so that a frame stays in the processor's cache."""
-    return max(6_000, min(MOST_FRAME_ROWS, _FRAME_BYTES // (8 * max(columns, 1))))
+    usual = max(6_000, min(MOST_FRAME_ROWS, _FRAME_BYTES // (8 * max(columns, 1))))
+    return usual if columns <= _VERY_WIDE else max(MOST_FRAME_VALUES // columns, 1)
 
 
 def long_frame_rows(columns: int) -> int:
@@ -74,6 +76,10 @@ class PieceTable:
     @cached_property
     def part_rows(self) -> Sequence[int]:
         return [sum(piece.rows for piece in part) for part in self._parts]
+
+    @property
+    def grain(self) -> int:
+        return max((piece.rows for piece in self.pieces), default=0)
 
     @cached_property
     def _starts(self) -> list[int]:

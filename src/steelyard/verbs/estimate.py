@@ -16,7 +16,7 @@ from steelyard.contracts.workspace import DEFAULT_MEMORY, Workspace, parse_memor
 from steelyard.design.population import Population, survey_population
 from steelyard.design.rows import parse_roles
 from steelyard.design.structure import Structure
-from steelyard.design.syntax import missing_column
+from steelyard.design.syntax import require_columns
 from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.driver import driving
 from steelyard.engine.resources import Resources
@@ -237,9 +237,9 @@ def _as_function(
     subject: Any, source: Source, structure: Structure, columns: object, outcome: object, seed: int
 ) -> Function:
     names = None if columns is None else _names("columns", columns)
-    for name in [*(names or ()), *(() if outcome is None else _names("outcome", [outcome]))]:
-        if name not in source.columns:
-            raise missing_column(name, source.columns, source.label)
+    require_columns(
+        [*(names or ()), *(() if outcome is None else _names("outcome", [outcome]))], source.columns, source.label
+    )
     if not is_estimator(subject):
         if outcome is not None:
             raise SteelyardError("outcome= goes with a scikit-learn estimator. A function picks its own from columns=.")

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 from scipy import special
@@ -315,3 +315,13 @@ class NegativeBinomial(Family):
 FAMILIES: dict[str, type[Family]] = {
     family.name: family for family in (Gaussian, Binomial, Poisson, Gamma, Tweedie, NegativeBinomial)
 }
+
+
+def family_from_record(record: dict[str, Any]) -> Family:
+    options: dict[str, Any] = {
+        name: value if name == "link_name" else float(value) for name, value in record["family_options"].items()
+    }
+    family = FAMILIES[record["family"]](**options)
+    if family.link_name not in family.links:
+        raise ValueError("unknown link")
+    return family

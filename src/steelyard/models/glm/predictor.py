@@ -17,10 +17,11 @@ from steelyard.design.weights import check_not_negative
 from steelyard.kernels.matrix import Matrix
 from steelyard.models.contract import Forecast, Spread, critical_value
 from steelyard.models.glm.evaluation import State
-from steelyard.models.glm.families import FAMILIES, Gaussian
+from steelyard.models.glm.families import Gaussian, family_from_record
 from steelyard.models.glm.outcomes import outcome_quantile
 from steelyard.models.glm.scoring import Scorer
 from steelyard.models.glm.separation import Boundary
+from steelyard.models.target import Target
 
 PREDICTION_ROLES = ("offset", "exposure", "precision_weights")
 
@@ -36,6 +37,10 @@ class GLMPredictor(Scorer):
     @property
     def leanings(self) -> dict[str | None, Floats]:
         return {None: self.state.coefficients}
+
+    @property
+    def target(self) -> Target | None:
+        return Target.of(self.outcome, self.state.family, self.roles) if self.outcome else None
 
     @property
     def intervals(self) -> tuple[str, ...]:
@@ -109,12 +114,7 @@ class GLMPredictor(Scorer):
     def from_record(cls, record: dict[str, Any]) -> GLMPredictor:
         common = cls._restored(record)
         shape = (common[0].columns.layout.width,)
-        options: dict[str, Any] = {
-            name: value if name == "link_name" else float(value) for name, value in record["family_options"].items()
-        }
-        family = FAMILIES[record["family"]](**options)
-        if family.link_name not in family.links:
-            raise ValueError("unknown link")
+        family = family_from_record(record)
         boundary = Boundary(tuple(records.array(direction, shape) for direction in record["boundary"]))
         state = State(family, records.array(record["coefficients"], shape), boundary)
         return cls(*common, state, float(record["dispersion"]))

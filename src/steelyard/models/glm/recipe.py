@@ -24,6 +24,7 @@ from steelyard.models.glm.classes import ClassLoss
 from steelyard.models.glm.evaluation import State
 from steelyard.models.glm.families import Binomial, Family
 from steelyard.models.glm.predictor import PREDICTION_ROLES, GLMPredictor
+from steelyard.models.target import Target
 
 _SPARSE_TAKERS = "Its many columns need sy.Lasso, sy.SVM, sy.NaiveBayes or sy.Online."
 _TAKERS = {
@@ -98,10 +99,10 @@ class GLMRecipe:
     def encoder(self, table: Table, design: Design, outcome: Variable) -> Encoder:
         return Encoder(table, design, outcome, self.roles, partial(self.family.check, name=outcome.name))
 
-    def _scorer(self, encoder: Encoder, occupied: Flags) -> tuple[Design, Flags, Roles, Inputs]:
+    def _scorer(self, encoder: Encoder, occupied: Flags) -> tuple[Design, Flags, Roles, Inputs, Variable]:
         roles = {role: self.roles[role] for role in PREDICTION_ROLES if role in self.roles}
         used = columns_of([*(variable.expression for variable in encoder.design.columns.variables), *roles.values()])
-        return encoder.design, occupied, roles, Inputs.of(encoder.table.schema, used)
+        return encoder.design, occupied, roles, Inputs.of(encoder.table.schema, used), encoder.outcome
 
     def predictor(self, encoder: Encoder, state: State, occupied: Flags, dispersion: float) -> GLMPredictor:
         return GLMPredictor(*self._scorer(encoder, occupied), state, dispersion)
@@ -113,8 +114,7 @@ class GLMRecipe:
     def notes(self, encoder: Encoder, coefficients: Coefficients) -> list[str]:
         notes, outcome = [], encoder.outcome
         if outcome.levels and isinstance(self.family, Binomial):
-            other, event = outcome.levels.values
-            notes.append(f"The event is {outcome.name} = {quoted(event)}, against {quoted(other)}.")
+            notes.append(Target(outcome, self.family).event_note)
         for variable in (one for one in encoder.design.columns.variables if not one.hashed):
             value = variable.expression.compile(encoder.table.schema)
             declared = variable.categorical or value.dtype == pl.Enum

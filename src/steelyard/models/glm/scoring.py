@@ -16,6 +16,7 @@ from steelyard.design.design import Design, Encoded
 from steelyard.design.inputs import Inputs
 from steelyard.design.program import Program
 from steelyard.design.rows import Roles, columns_of
+from steelyard.design.variables import Variable
 from steelyard.kernels.keys import ABSENT
 from steelyard.kernels.matrix import Layout, Matrix
 from steelyard.models.contract import Forecast, Spread
@@ -28,6 +29,11 @@ class Scorer(ABC):
     """The stored columns that had training rows."""
     roles: Roles
     trained_on: Inputs
+    outcome: Variable | None
+
+    @property
+    def variables(self) -> Sequence[Variable]:
+        return self.design.columns.variables
 
     @property
     def layout(self) -> Layout:
@@ -99,17 +105,19 @@ class Scorer(ABC):
             "occupied": self.occupied,
             "roles": {role: records.expression_to_record(expression) for role, expression in self.roles.items()},
             "inputs": asdict(self.trained_on),
+            "outcome": self.outcome and records.variable_to_record(self.outcome),
         }
 
     @staticmethod
-    def _restored(record: dict[str, Any]) -> tuple[Design, Flags, Roles, Inputs]:
+    def _restored(record: dict[str, Any]) -> tuple[Design, Flags, Roles, Inputs, Variable | None]:
         design = records.design_from_record(record["design"])
         roles = {role: records.expression_from_record(saved) for role, saved in record["roles"].items()}
         inputs = Inputs(dict(record["inputs"]["kinds"]), dict(record["inputs"]["orders"]))
         used = columns_of([*(variable.expression for variable in design.columns.variables), *roles.values()])
         if not inputs.kinds.keys() >= set(used):
             raise ValueError("an input has no kind")
-        return design, records.array(record["occupied"], (design.columns.layout.width,), bool), roles, inputs
+        outcome = records.outcome_from_record(record["outcome"]) if record.get("outcome") else None
+        return design, records.array(record["occupied"], (design.columns.layout.width,), bool), roles, inputs, outcome
 
 
 def _unseen(subject: str, levels: Sequence[object] | pl.Series) -> SteelyardError:

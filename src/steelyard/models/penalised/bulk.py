@@ -13,25 +13,33 @@ from steelyard.contracts.arrays import Floats, Indices
 from steelyard.contracts.plan import Plan, View, map_tasks, summarise
 from steelyard.contracts.source import POSITION, Table
 from steelyard.contracts.workspace import Workspace
+from steelyard.sources.table import MOST_FRAME_VALUES
 from steelyard.summaries.partition import Packed, Store
 
-_VALUES_AT_ONCE, _MOST_COLUMNS, _LEAST_COLUMNS = 17_000_000, 50_000, 8
+_MOST_COLUMNS, _LEAST_COLUMNS = 50_000, 8
 _VALUES_A_CHUNK = 2_000_000
 _NAMED_CAUSES = 5
 
 
-class _Lines:
-    def __init__(self) -> None:
+class _Tiles:
+    """Each frame's columns, one to a line."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
         self.positions: list[Indices] = []
-        self.lines: list[Floats] = []
+        self.tiles: list[Packed] = []
 
     def update(self, frame: pl.DataFrame) -> None:
         self.positions.append(frame.get_column(POSITION).to_numpy())
-        self.lines.append(frame.to_numpy(order="fortran", writable=True).T.astype(float, copy=False)[:-1])
+        lines = frame.to_numpy(order="fortran", writable=True).T.astype(float, copy=False)[:-1]
+        self.tiles.append(self._store.pack([lines]))
 
     def merge(self, other: Self) -> None:
         self.positions += other.positions
-        self.lines += other.lines
+        self.tiles += other.tiles
+
+    def lines(self, start: int, stop: int) -> Floats:
+        return np.hstack([np.empty((stop - start, 0)), *(tile.arrays()[0][start:stop] for tile in self.tiles)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,26 +56,30 @@ class Bulk:
 
     @classmethod
     def read(cls, table: Table, names: Sequence[str], workspace: Workspace) -> Plan[Bulk]:
-        step = int(np.clip(_VALUES_AT_ONCE // max(sum(table.part_rows), 1), _LEAST_COLUMNS, _MOST_COLUMNS))
+        # Starting on a wide file is dear, so each pass takes as many columns as one piece's rows leave room for.
+        step = int(np.clip(MOST_FRAME_VALUES // max(table.grain, 1), _LEAST_COLUMNS, _MOST_COLUMNS))
         store, chunks, shifts, dropped, bad = Store(workspace), [], [], Counter[str](), None
         for start in range(0, len(names), step):
-            own = tuple(names[start : start + step])
-            view = View(table, (*own, POSITION), partial(_only, own))
-            found = yield from summarise(view, _Lines, f"Reading columns from {start + 1:,} of {len(names):,}")
+            own, tiles = tuple(names[start : start + step]), Store(workspace)
+            view, label = View(table, (*own, POSITION), partial(_only, own)), f"{start + 1:,} of {len(names):,}"
+            found = yield from summarise(view, partial(_Tiles, tiles), f"Reading columns from {label}")
             positions = np.concatenate([np.empty(0, np.int64), *found.positions])
-            lines = found.lines.pop() if len(found.lines) == 1 else np.hstack([np.empty((len(own), 0)), *found.lines])
-            del found
             bad = np.zeros(len(positions), bool) if bad is None else bad
-            if not np.isfinite(lines.sum()):
-                gaps = ~np.isfinite(lines)
-                for column in gaps.argmax(0)[gaps.any(0) & ~bad].tolist():
-                    cause = f"lack {own[column]}"
-                    dropped[cause if cause in dropped or len(dropped) < _NAMED_CAUSES else "lack another column"] += 1
-                bad |= gaps.any(0)
-                lines[gaps] = 0.0
-            shifts.append(lines @ (1.0 - bad) / max((~bad).sum(), 1))
-            lines -= shifts[-1][:, None]
-            chunks += [store.pack([part]) for part in np.array_split(lines, -(-lines.size // _VALUES_A_CHUNK) or 1)]
+            for first in range(0, len(own), width := max(_VALUES_A_CHUNK // max(len(positions), 1), 1)):
+                lines = found.lines(first, min(first + width, len(own)))
+                if not np.isfinite(lines.sum()):
+                    gaps = ~np.isfinite(lines)
+                    for column in gaps.argmax(0)[gaps.any(0) & ~bad].tolist():
+                        cause = f"lack {own[first + column]}"
+                        named = cause in dropped or len(dropped) < _NAMED_CAUSES
+                        dropped[cause if named else "lack another column"] += 1
+                    bad |= gaps.any(0)
+                    lines[gaps] = 0.0
+                shifts.append(lines @ (1.0 - bad) / max((~bad).sum(), 1))
+                chunks.append(store.pack([lines - shifts[-1][:, None]]))
+            del found
+            tiles.discard()
+        assert bad is not None
         return cls(names, store, chunks, np.concatenate(shifts), positions, positions[bad], dropped)
 
     def without_gaps(self, table: Table) -> Table:

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from steelyard.contracts.arrays import Floats
-from steelyard.contracts.errors import SteelyardError, quoted, require_choice, require_whole
+from steelyard.contracts.errors import SteelyardError, require_choice, require_whole
 from steelyard.contracts.source import Source
+from steelyard.design.folds import split_roles
 from steelyard.design.rows import Roles, parse_roles
 from steelyard.models.penalised.fitter import Fitter
 
@@ -42,7 +43,7 @@ class Choosing(ABC):
             raise SteelyardError("nested= goes with a model that is chosen by cross-validation.")
         if not all(isinstance(term, str) for term in self.free_terms):
             raise SteelyardError("unpenalised= takes a term, or a list of them.")
-        self._split_roles()
+        split_roles(self.split)
 
     @property
     @abstractmethod
@@ -82,14 +83,8 @@ class Choosing(ABC):
     def free_terms(self) -> Sequence[str]:
         return self.unpenalised if isinstance(self.unpenalised, list | tuple) else [self.unpenalised]  # type: ignore[list-item]
 
-    def _split_roles(self) -> dict[str, str]:
-        kind, _, column = str(self.split).partition(":")
-        if self.split != "random" and (kind not in ("group", "time") or not column):
-            raise SteelyardError(f"split must be 'random', 'group:COLUMN' or 'time:COLUMN', not {quoted(self.split)}.")
-        return {"cluster" if kind == "group" else "time": column} if column else {}
-
     def _roles(self, source: Source, roles: Roles) -> Roles:
-        own = parse_roles(self._split_roles(), source)
+        own = parse_roles(split_roles(self.split), source)
         if "cluster" in own and "cluster" in roles:
             raise SteelyardError("Give cluster= or split='group:...', not both: they mean the same.")
         given = {**roles, **own}.keys()

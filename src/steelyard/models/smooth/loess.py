@@ -19,6 +19,7 @@ from steelyard.design import records
 from steelyard.design.columns import Coefficients
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import WEIGHT_ROLES, Encoder, Roles
+from steelyard.design.variables import Variable
 from steelyard.design.weights import weighted
 from steelyard.kernels.matrix import Dense, Layout, Matrix
 from steelyard.models.contract import (
@@ -38,6 +39,7 @@ from steelyard.models.glm.predictor import GLMPredictor
 from steelyard.models.glm.preparation import prepare
 from steelyard.models.glm.recipe import GLMRecipe
 from steelyard.models.smooth.bins import LEAST_BINS, Binned, Bins, BinSums, bin_of, only_number
+from steelyard.models.target import Target
 from steelyard.solvers.factorisation import Factorisation
 from steelyard.summaries.gram import Gram
 from steelyard.summaries.quantiles import quantiles
@@ -116,6 +118,14 @@ class LocalPredictor:
     @property
     def trained_on(self) -> Inputs:
         return self.reader.trained_on
+
+    @property
+    def target(self) -> Target | None:
+        return self.reader.target
+
+    @property
+    def variables(self) -> Sequence[Variable]:
+        return self.reader.variables
 
     @property
     def layout(self) -> Layout:

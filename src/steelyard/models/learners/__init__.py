@@ -1,0 +1,1 @@
+"""Trees, neighbours and networks, borrowed from LightGBM and scikit-learn through one adapter."""

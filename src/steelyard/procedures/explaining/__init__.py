@@ -1,0 +1,1 @@
+"""What any predictor relies on, found from its predictions alone."""

@@ -1,0 +1,1 @@
+"""Candidates on growing samples, and the choice among them."""
