@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent
 HOME = ROOT / ".venv"
 PROGRAMS = HOME / ("Scripts" if os.name == "nt" else "bin")
-EXTRAS_FOR = {"pytest": "test", "ruff": "lint", "mypy": "lint", "lint-imports": "lint"}
+EXTRAS_FOR = {"pytest": "test", "steelyard": "learners", "ruff": "lint", "mypy": "lint", "lint-imports": "lint"}
 
 
 def install(extras):

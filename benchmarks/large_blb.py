@@ -45,7 +45,7 @@ def scikit_learn(x, y):
     from sklearn.linear_model import LogisticRegression
 
     start = time.perf_counter()
-    model, rng = LogisticRegression(C=np.inf, tol=TOLERANCE, warm_start=True, max_iter=500), np.random.default_rng(0)
+    model, rng = LogisticRegression(alpha=0, tol=TOLERANCE, warm_start=True, max_iter=500), np.random.default_rng(0)
     coefficients, intercept, found = model.fit(x, y).coef_.copy(), model.intercept_.copy(), []
     for _ in range(OPTIONS.replicates):
         model.coef_, model.intercept_ = coefficients.copy(), intercept.copy()

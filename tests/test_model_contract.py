@@ -44,6 +44,7 @@ EXAMPLES = {
     "NaiveBayes": [sy.NaiveBayes("event ~ x + g + hash(site)")],
     "LDA": [sy.LDA("g ~ x + y + h")],
     "Online": [sy.Online("y ~ x + h", rates=1)],
+    "Learner": [sy.Learner("y ~ x + g", options={"num_iterations": 20, "num_leaves": 4})],
 }
 PUBLIC = [name for name in sy.__all__ if hasattr(getattr(sy, name), "capabilities")]
 MODELS = [model for name in PUBLIC for model in EXAMPLES.get(name, [])]
@@ -114,6 +115,13 @@ def test_counts_equal_repeated_rows(model, options):
     counted, expected = sy.fit(model, frame, frequency_weights="n", **options), sy.fit(model, repeated, **options)
     assert_same_but_for_chance(counted, expected, options["inference"], 1e-6)
     assert counted.statistics == pytest.approx(expected.statistics)
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_it_can_be_evaluated_and_explained(frame, model):
+    fit = sy.fit(model, frame[:1000])
+    scores, why = sy.evaluate(fit, frame[1000:]), fit.explain(frame[1000:1100])
+    assert scores.rows_used > 490 and scores.table()["estimate"].is_finite().all() and why.table().height
 
 
 @every_case

@@ -264,7 +264,7 @@ def test_a_level_that_most_subsets_lack_is_never_a_zero_or_a_shorter_table(diagn
 
 
 def test_scikit_learn_estimators(large):
-    pairs = [(LinearRegression(), "y", "gaussian"), (LogisticRegression(C=np.inf, tol=1e-8), "event", "binomial")]
+    pairs = [(LinearRegression(), "y", "gaussian"), (LogisticRegression(alpha=0, tol=1e-8), "event", "binomial")]
     for estimator, outcome, family in pairs:
         found = sy.estimate(estimator, large, columns=["x", "z"], outcome=outcome, diagnostic=False)
         expected = sy.fit(f"{outcome} ~ x + z", large, family=family)

@@ -24,7 +24,8 @@ from steelyard.engine.cache import BlockCache
 from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.progress import terminal_progress
 from steelyard.engine.resources import Resources
-from steelyard.engine.threads import Stop, keep_freed_memory, limit_blas, serial_blas
+from steelyard.engine.threads import Stop, limit_blas, serial_blas
+from steelyard.kernels.memory import keep_freed_memory
 from steelyard.sources.forking import refuse_if_stranded
 from steelyard.sources.table import even_frames
 lazy from steelyard.engine.remote.executors import Workers

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
-import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from steelyard.contracts.errors import SteelyardError, first_line
@@ -81,9 +80,3 @@ def taking_work() -> Iterator[None]:
         raise
     except RuntimeError as error:
         raise SteelyardError(f"The executor takes no work: {first_line(error)}.") from error
-
-
-def keep_freed_memory() -> None:
-    """glibc returns freed memory to the system, and faults it in again for the next block, unless it has
-    seen a larger block freed. This shows it one."""
-    np.empty(31 << 20, np.uint8)

@@ -28,7 +28,7 @@ from steelyard.procedures.scoring.judging import Judge
 from steelyard.procedures.scoring.ledger import submit
 from steelyard.procedures.scoring.predicting import Forecaster
 from steelyard.procedures.scoring.scored import WEIGHT, Scored
-from steelyard.procedures.scoring.scores import PUBLIC, RANKING, Score, main_score, parse_score, usual_scores
+from steelyard.procedures.scoring.scores import NAMED, PUBLIC, RANKING, Score, main_score, parse_score, usual_scores
 from steelyard.procedures.scoring.units import FEW_TIMES, Places
 from steelyard.results.evaluation import Evaluation
 from steelyard.results.tables import marks_table, p_values
@@ -142,6 +142,9 @@ class Assessment:
         if ranked and query:
             tables.append(self._of_queries(ranked, scored, query, k or _QUERY_K, notes))
         own, differences = (pl.concat(part) for part in zip(*tables, strict=True))
+        if len(tables) > 1:
+            order = pl.col("term").cast(pl.Enum([*(score.name for score in parsed), *ranked]))
+            own, differences = own.sort(order), differences.sort(order)
         plots = (
             _PLOTS.get(target.kind, ("calibration",))
             if target.calibrated
@@ -182,7 +185,9 @@ class Assessment:
         }
         if roles.pop("time", None) and derivation.blocked:
             roles["cluster"] = BLOCK
-        found = self._estimate(texts, derivation.table(scores), **roles)
+        # The losses of chances are bounded, so their tails cannot be too heavy for a mean.
+        bounded = derivation.scored.target.kind != "number" and all(score.name in NAMED for score in scores)
+        found = self._estimate(texts, derivation.table(scores), diagnostic=not bounded, **roles)
         own = found.filter(pl.col("term").is_in([score.name for score in scores]))
         return own, _differences(own, found, chances, self.confidence)
 

@@ -103,10 +103,8 @@ def compare(
     with driving(Resources(memory_limit)) as driver:
         racing, ladder, strengths = call.set_up(read, known, goals, driver, seed)
         wanted = named or {name: name for name in ladder.usual}
-        candidates = call.candidates(wanted, ladder)
-        racing.run(candidates)
-        rungs = [name for name, one in wanted.items() if isinstance(one, str) and one == "boosting"]
-        tune(racing, {one.name for one in candidates if one.rung == "boosting" and one.name.startswith(tuple(rungs))})
+        racing.run(call.candidates(wanted, ladder))
+        tune(racing)
         stack = add_stack(racing) if any(isinstance(one, str) and one == STACK for one in wanted.values()) else None
         notes += leak_notes({name: value for name, value in strengths.items() if value >= LEAK}) + ladder.notes
         finish = Finish(formula, split, source, roles, confidence, driver, score, ledger, read is source)
@@ -155,14 +153,14 @@ class _Call:
         self, read: Source, family: Family | None, goals: Goals, driver: Driver, seed: int
     ) -> tuple[Racing, Ladder, dict[str, float]]:
         workspace, roles, outcome = driver.workspace, self.roles, self.formula.outcome
-        # What may be kept goes half to the rows and half to each fit. A text file is therefore parsed to scratch.
-        room = workspace.spare
-        workspace.charge(room)
+        # What may be kept goes to the rows, to each fit and to borrowed libraries. So text is parsed to scratch.
+        room = workspace.spare // 3
+        workspace.charge(workspace.spare)
         table = read.open(self.columns, workspace, self.intent)
         parts = driver.run(Parts.learned(table, roles, outcome if self.split == "stratified" else None, seed))
         target = driver.run(learn_target(parts.only(table, test=False), outcome, family, roles))
         started, division = time.monotonic(), Division(table, parts, target, roles)
-        held = driver.run(Held.read(division, self.columns, room // 2))
+        held = driver.run(Held.read(division, self.columns, room, goals.seconds))
         reading, outcomes, weigh = time.monotonic() - started, target.reader(table.schema), weigher(roles, table.schema)
         (y, exposure), weights = outcomes(held.validation), weigh(held.validation)
         constant = constant_lines(target, *outcomes(held.training), weigh(held.training))
@@ -174,7 +172,7 @@ class _Call:
         buckets, _ = parts.places.buckets(parts(held.validation))
         own = weights if "sampling_weights" in roles else None
         judge = Judge(score, target, held.validation, y, constant[:, None] * exposure, own, buckets)
-        resources = Resources(workspace.memory_limit - min(int(held.training.estimated_size() * 4 / 3), room // 2))
+        resources = Resources(workspace.memory_limit - min(int(held.training.estimated_size() * 4 / 3), 2 * room))
         racing = Racing(Trainer(held, judge, roles, resources, seed), goals, reading, workspace.progress)
         most = np.clip(_SURVEY_VALUES // len(self.columns), _LEAST_SURVEY, _MOST_SURVEY)
         sample = held.training.gather_every(int(-(-held.training.height // most)))
@@ -194,6 +192,7 @@ class _Call:
             roles,
             self.source.columns,
             hidden,
+            goals.seconds,
         )
         return racing, ladder, {name: value for name, value in strengths.items() if name not in ladder.prose}
 

@@ -20,14 +20,14 @@ from steelyard.procedures.racing.ladder import Ladder
 from steelyard.procedures.racing.race import CLOSING, Racing
 from steelyard.procedures.scoring.predicting import Forecaster
 from steelyard.procedures.scoring.scores import usual_scores
-from steelyard.procedures.stopping.reading import spoken
+from steelyard.procedures.stopping.reading import percent, spoken
 from steelyard.results.evaluation import Evaluation
 from steelyard.results.fit import Account, Fit
 from steelyard.results.kinds import result_of
 from steelyard.results.race import Race, advice, leaderboard, learning_curves
 from steelyard.verbs.assessing import Assessment
 
-_TESTING, _LEAST_TEST_ROWS = 0.6 * CLOSING, 5000
+_TESTING, _LEAST_TEST_ROWS, _MOST_TEST_ROWS = 0.6 * CLOSING, 5000, 400_000
 # What scoring a test row costs, besides predicting it.
 _ROW_SECONDS = 1.5e-6
 
@@ -62,6 +62,7 @@ class Finish:
         fitted, remarks = (entry.fits[0], []) if entry.name == BASELINE else self._refit(racing, entry)
         account = Account.of(fitted, {}, fitted.rows_used + sum(fitted.dropped.values()), self.confidence)
         best = replace(result_of(account, fitted, None, tuple(self.source.paths)), _insight=insight)
+        held.release()
         test = self._test(racing, entry, best, remarks)
         shown = max(entry.members, key=lambda member: member[1])[0] if entry.members else entry
         remarks += advice(curves, shown.name, fitted.rows_used, held.rows)
@@ -86,17 +87,18 @@ class Finish:
     def _refit(self, racing: Racing, entry: Entry) -> tuple[Fitted, list[str]]:
         goals, trainer = racing.goals, racing.trainer
         seconds = goals.left - (_TESTING * goals.seconds + racing.reading if racing.timed else 0)
-        jobs = closing.plan_refit(racing, entry, seconds, trainer.resources)
+        jobs = closing.plan_refit(racing, entry, seconds, self.driver.workspace.memory_limit)
+        trainer.held.release()
         return closing.refit(trainer, entry, jobs, trainer.held.size, seconds)
 
     def _test(self, racing: Racing, entry: Entry, best: Fit, notes: list[str]) -> Evaluation:
-        held, judge, share = racing.trainer.held, racing.trainer.judge, 1.0
+        held, judge, rows = racing.trainer.held, racing.trainer.judge, float(_MOST_TEST_ROWS)
         if racing.timed and self.ledger is None:
             # The refit may well have twice the trees.
             each = 2 * entry.trials[-1].predicting / held.validation.height + _ROW_SECONDS
-            rows = max((racing.goals.left - racing.reading) / each, _LEAST_TEST_ROWS)
-            share = min(rows / held.test_rows, 1.0)
-            notes += [f"Time allowed scoring only a random {share:.0%} of the test part."] * (share < 1)
+            rows = min(max((racing.goals.left - racing.reading) / each, _LEAST_TEST_ROWS), rows)
+        share = min(rows / held.test_rows, 1.0)
+        notes += [f"The test is of a random {percent(share)} of the test part."] * (share < 1)
         roles = {role: one for role, one in self.roles.items() if role != "exposure"}
         constant = judge.baseline[:, 0] / judge.target.reader(held.division.table.schema)(held.validation[:1])[1]
         title = f"Test of {entry.name}: {' '.join(self.formula.split())}"

@@ -10,7 +10,8 @@ import numpy as np
 from steelyard.contracts.plan import Pass
 from steelyard.engine.remote.parcels import Contents, Parcel
 from steelyard.engine.remote.relay import relayed
-from steelyard.engine.threads import keep_freed_memory, limit_blas, serial_blas
+from steelyard.engine.threads import limit_blas, serial_blas
+from steelyard.kernels.memory import keep_freed_memory
 from steelyard.sources.forking import is_stranded
 
 _REMEMBERED, _IDLE_SECONDS = 2, 3.0

@@ -20,6 +20,7 @@ from steelyard.design.dropping import no_usable_rows
 from steelyard.design.folds import Folds, split_roles
 from steelyard.design.inputs import Inputs
 from steelyard.design.rows import Roles, columns_of, parse_roles
+from steelyard.kernels.memory import return_freed_memory
 from steelyard.models.blend import Blend
 from steelyard.models.contract import Capabilities, Fitted, Gatherer, Predictor, named_values
 from steelyard.models.glm.model import GLM
@@ -38,7 +39,7 @@ from steelyard.summaries.sample import sample_rows
 NAMES = ("boosting", "leaves", *scikit.NAMED)
 MOST_SUBSETS = 100
 _SURVEY_ROWS, _HELD_OUT_ROWS, _LEAST_PARTS = 100_000, 30_000, 7
-_LEAST_BYTES, _MOST_LEAF_ROWS = 40 * 10**6, 200_000
+_LIBRARY_BYTES, _LEAST_BYTES, _MOST_LEAF_ROWS = 120 * 10**6, 60 * 10**6, 200_000
 # What a library needs, as measured: copies of a row's features, and further bytes for it and for each of its classes.
 _NEEDS = {True: (1.5, 70, 30), False: (4.0, 200, 30)}
 
@@ -110,27 +111,30 @@ class Learner:
     def boosts(self) -> bool:
         return self.name in NAMES[:2]
 
+    def borrow(self) -> None:
+        borrowed("lightgbm" if self.boosts else "sklearn.base", f"The learner {quoted(self.name)}")
+
     def _glm(self) -> GLM:
         if self.exposure is not None and self.family not in ("poisson", "tweedie", "negative_binomial"):
             raise SteelyardError("A learner's exposure= goes with family='poisson', 'tweedie' or 'negative_binomial'.")
         return GLM(self.formula, family=self.family or "gaussian", exposure=self.exposure, power=self.power)
 
-    def recipe(self, source: Source, roles: Roles) -> _Recipe:
+    def recipe(self, source: Source, roles: Roles) -> LearnerRecipe:
         recipe = self._glm().parsed(source, {**roles, **parse_roles(split_roles(self.split), source)}, self)
         if curves := [variable.name for variable in recipe.formula.variables if variable.curve]:
             raise SteelyardError(
                 f"A learner finds its own curves. Write the plain number in place of {quoted(curves[0])}."
             )
-        return _Recipe(**vars(recipe), model=self)
+        return LearnerRecipe(**vars(recipe), model=self)
 
 
 @dataclass(frozen=True)
-class _Recipe(GLMRecipe):
+class LearnerRecipe(GLMRecipe):
     model: Learner
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]:
         model, columns = self.model, tuple(self.columns)
-        borrowed("lightgbm" if model.boosts else "sklearn", f"The learner {quoted(model.name)}")
+        model.borrow()
         sample, rows = yield from sample_rows(table, columns, _SURVEY_ROWS)
         if not rows:
             raise no_usable_rows({}, sum(table.part_rows))
@@ -148,6 +152,8 @@ class _Recipe(GLMRecipe):
         engines, dropped, used = [], Counter[str](), 0
         for subset in range(model.subsets):
             drawn = yield from drawing.between(subset * share, (subset + 1) * share)
+            if rows > _SURVEY_ROWS:
+                return_freed_memory()
             lesson = self._lesson(drawing, drawn, workspace)
             seconds = ((model.seconds or math.inf) - (time.monotonic() - started)) / (model.subsets - subset)
             engines.append((yield from self._trained(lesson, seconds, gatherer, workspace)))
@@ -167,7 +173,7 @@ class _Recipe(GLMRecipe):
     def _most_rows(self, features: Features, outputs: int, workspace: Workspace) -> tuple[float, str]:
         copies, each, by_class = _NEEDS[self.model.boosts]
         row_bytes = features.row_bytes if self.model.boosts else 4 * sum(features.widths)
-        fitting = max(workspace.spare, _LEAST_BYTES) / (copies * row_bytes + each + by_class * outputs)
+        fitting = max(workspace.spare - _LIBRARY_BYTES, _LEAST_BYTES) / (copies * row_bytes + each + by_class * outputs)
         practical = {"leaves": _MOST_LEAF_ROWS, **scikit.MOST_ROWS}.get(self.model.name, math.inf)
         return min((fitting, "memory_limit allows"), (practical, "this learner can take in good time"))
 

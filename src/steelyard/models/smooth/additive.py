@@ -144,7 +144,13 @@ class Smoothed(Search):
         free = family.estimates_dispersion or "precision_weights" in self.encoder.roles
         least = 1e-14 * abs(squares) / spare + 1e-300 if free else census.population / census.rows
         most = least if isinstance(family, Binomial) and not free else np.inf
-        self._logs, self._dispersion = ridges.best(lambda total: min(max(total / spare, least), most), self._logs)
+        try:
+            self._logs, self._dispersion = ridges.best(lambda total: min(max(total / spare, least), most), self._logs)
+        except np.linalg.LinAlgError:
+            # The rows' information has fallen to rounding error.
+            raise SteelyardError(
+                "The terms predict the outcome perfectly, so no smoothness can be chosen. Remove any that gives it away."
+            ) from None
         self._ridge = np.zeros(len(back))
         self._ridge[own] = np.exp(self._logs)[ridges.groups] * ridges.costs + floor
         evaluation.penalise(self._ridge)

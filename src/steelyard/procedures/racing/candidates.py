@@ -35,6 +35,8 @@ class Candidate:
     """Those that its formula sees."""
     terms: int = 0
     note: str | None = None
+    tunable: bool = False
+    """Whether it is boosting whose options the user has left to us."""
 
     @property
     def rank(self) -> tuple[int, int]:

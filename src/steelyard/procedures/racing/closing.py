@@ -16,6 +16,7 @@ from steelyard.engine.resources import Resources
 from steelyard.models.blend import Blend
 from steelyard.models.classes.predictor import ClassPredictor
 from steelyard.models.contract import Fitted, named_values
+from steelyard.models.learners.boosting import DEFAULTS
 from steelyard.models.learners.learner import Learner
 from steelyard.procedures.explaining.insight import Insight, find_insight
 from steelyard.procedures.explaining.leaks import LEAK
@@ -26,10 +27,11 @@ from steelyard.procedures.racing.training import Trainer, within
 from steelyard.procedures.scoring.predicting import Forecaster
 
 _FOLD = "__steelyard_fold__"
-_MOST_SHUFFLED, _PROFILE_ROWS = 50, 50_000
+_MOST_SHUFFLED, _PROFILE_ROWS, _PROFILE_VALUES = 50, 50_000, 2_000_000
 _EXPLAINING = 0.4 * CLOSING
-# Up to so many times the rows, boosting is told its number of trees, and so need hold none out.
-_NEAR, _MORE_TREES = 2.0, 0.3
+# Up to so many times the rows, boosting is told its number of trees, and so need hold none out. Beyond
+# that it gets larger trees. Either grows as this power of the rows.
+_NEAR, _GROWING = 2.0, 0.3
 
 
 def _members(entry: Entry) -> list[tuple[Entry, float]]:
@@ -54,7 +56,8 @@ def explain(racing: Racing, entry: Entry, strengths: dict[str, float], prose: se
         lines = np.array([trainer.predict(member.fits, rows, own, trainer.resources) for member, _ in members])
         return Blend.mean(lines, np.array([weight for _, weight in members]))
 
-    training = held.training[names].gather_every(-(-held.training.height // _PROFILE_ROWS))
+    every = -(-held.training.height // min(_PROFILE_ROWS, max(_PROFILE_VALUES // max(len(names), 1), 2000)))
+    training = pl.DataFrame([held.training.get_column(name).gather_every(every) for name in names])
     leaks = {name: strengths[name] for name in names if strengths.get(name, 0) >= LEAK}
     profile = Profile.of(training, prose.union(*(one.prose for one in forecasters)))
     seconds, notes = _EXPLAINING * racing.goals.seconds, ["It is from the validation rows, before the refit."]
@@ -77,24 +80,29 @@ class _Job:
         ratio, model = self.rows / (entry.trials[-1].share * size), candidate.model
         if ratio < 1.05:
             return entry.fits[-1], [f"There was no time to refit {entry.name}, so it has not seen the validation rows."]
-        if isinstance(model, Learner) and model.name == "boosting" and ratio < _NEAR and model.subsets == 1:
-            trees = np.mean([fit.statistics["trees"] or 1 for fit in entry.fits]) * ratio**_MORE_TREES
-            candidate = replace(
-                candidate, model=replace(model, options={"num_iterations": round(trees), **model.options})
-            )
+        if isinstance(model, Learner) and model.name == "boosting" and model.subsets == 1:
+            options = dict(model.options)
+            if ratio < _NEAR:
+                trees = np.mean([fit.statistics["trees"] or 1 for fit in entry.fits]) * ratio**_GROWING
+                options.setdefault("num_iterations", round(trees))
+            elif candidate.tunable:
+                options["num_leaves"] = round((DEFAULTS | options)["num_leaves"] * ratio**_GROWING)
+            candidate = replace(candidate, model=replace(model, options=options))
         try:
-            return within(seconds, self.resources, partial(trainer.fit, candidate, self.table, seconds)), []
+            return within(
+                seconds, self.resources, partial(trainer.fit, recipe_of(candidate, trainer.roles), self.table, seconds)
+            ), []
         except (TimeoutError, SteelyardError) as error:
             cause = f"failed ({error})" if str(error) else "ran out of time"
             return entry.fits[-1], [f"The refit of {entry.name} {cause}, so this is its fit from the race."]
 
 
-def plan_refit(racing: Racing, entry: Entry, seconds: float, resources: Resources) -> list[_Job]:
+def plan_refit(racing: Racing, entry: Entry, seconds: float, memory_limit: int) -> list[_Job]:
     """The jobs hold only the rows that they need, so that the others can be let go."""
     held, members, jobs = racing.trainer.held, [member for member, _ in _members(entry)], []
     needs = [racing.refit_seconds(member) + 1e-3 for member in members]
     for member, need in zip(members, needs, strict=True):
-        own, rows = seconds * need / sum(needs), float(held.rows)
+        own, rows, resources = seconds * need / sum(needs), float(held.rows), racing.trainer.resources
         if own < need:
             rows = held.size * member.affordable_share(own * len(held.folds), racing.whole)
         table = held.everything(rows, recipe_of(member.candidate, racing.trainer.roles).columns)
@@ -102,6 +110,7 @@ def plan_refit(racing: Racing, entry: Entry, seconds: float, resources: Resource
             if own < need:
                 rows = held.size * member.affordable_share((own - 2 * racing.reading) * len(held.folds), racing.whole)
             table = held.division.parts.only(held.division.table, False, rows / held.rows if rows < held.rows else 1.0)
+            resources = replace(resources, memory_limit=memory_limit)
         jobs.append(_Job(member, rows, own, table, resources))
     return jobs
 
@@ -137,8 +146,8 @@ def _with_chances(fit: Fitted) -> Fitted:
 
 
 def constant(racing: Racing, candidate: Candidate) -> Fitted:
+    """From the rows that are held, which are plenty for a mean."""
     held, trainer = racing.trainer.held, racing.trainer
-    rows = min(held.rows, held.training.height) if held.height < held.rows else held.rows
-    table = held.everything(rows * (1 if rows == held.rows else 0.9), recipe_of(candidate, trainer.roles).columns)
-    assert table
-    return trainer.fit(candidate, table, math.inf, trainer.resources)
+    recipe = recipe_of(candidate, trainer.roles)
+    table = held.everything(held.rows, recipe.columns) or held.sample(0, 1.0, recipe.columns)
+    return trainer.fit(recipe, table, math.inf, trainer.resources)

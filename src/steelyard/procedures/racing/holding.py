@@ -13,6 +13,7 @@ from steelyard.contracts.errors import SteelyardError
 from steelyard.contracts.plan import Plan, View, peek, summarise
 from steelyard.contracts.source import Table
 from steelyard.design.rows import Roles, columns_of, weigher
+from steelyard.kernels.memory import return_freed_memory
 from steelyard.models.target import Target
 from steelyard.procedures.racing.parts import TEST_FROM, Parts
 from steelyard.procedures.scoring.judging import blocks_of
@@ -21,6 +22,8 @@ from steelyard.summaries.sample import Frames, picked
 
 FOLDS, SMALL, LEAST_ROWS = 5, 20_000, 30
 _VALIDATION, _MOST_VALIDATION, _LEAST_HELD = 0.2, 100_000, 2000
+# Every trial predicts them all.
+_VALIDATION_A_SECOND = 500
 
 
 class _Counts:
@@ -69,7 +72,7 @@ class Division:
         return (yield from summarise(View(self.table, self.columns, counts), _Counts, "Counting rows")).counts.tolist()
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Held:
     division: Division
     training: pl.DataFrame
@@ -83,7 +86,8 @@ class Held:
     unusable: int
 
     @classmethod
-    def read(cls, division: Division, names: Sequence[str], room: int) -> Plan[Held]:
+    def read(cls, division: Division, names: Sequence[str], room: int, seconds: float) -> Plan[Held]:
+        """`room` is in bytes, and `seconds` the time limit."""
         rows, test_rows, unusable = yield from division.count()
         if rows < LEAST_ROWS or not test_rows:
             raise SteelyardError(
@@ -96,7 +100,7 @@ class Held:
         most = max(room / (first.estimated_size() / first.height + 16 * first.dtypes.count(pl.String())), _LEAST_HELD)
         crossed, per_place = rows <= min(SMALL, most), rows / TEST_FROM
         # In time, a shorter stretch would stand for less; but of random rows, those not needed may as well train.
-        checked = min(_VALIDATION * per_place, _MOST_VALIDATION, most / 4)
+        checked = min(_VALIDATION * per_place, _MOST_VALIDATION, most / 4, SMALL + _VALIDATION_A_SECOND * seconds)
         width = 0 if crossed else checked / per_place if not division.parts.places.roles else _VALIDATION
         trained = per_place * (TEST_FROM - width)
         shares = (min((most - checked * bool(width)) / trained, 1), checked / max(width * per_place, 1))
@@ -108,6 +112,7 @@ class Held:
 
         found = yield from summarise(View(table, columns, divided), lambda: Frames(2), "Reading the training rows")
         training, validation = found.joined()
+        return_freed_memory()
         folds: list[tuple[Flags | None, Flags | None]] = [(None, None)]
         if crossed:
             timed = division.parts.places.timed
@@ -141,9 +146,14 @@ class Held:
             own = drawn if own is None else own & drawn
         return self._table(frame if own is None else frame.filter(own))
 
-    @property
+    @cached_property
     def height(self) -> int:
         return self.training.height + self.validation.height * (not self.crossed)
+
+    def release(self) -> None:
+        """Lets go of the training rows, once the race is over."""
+        self.training = self.training.clear()
+        return_freed_memory()
 
     def everything(self, rows: float, columns: Sequence[str]) -> Table | None:
         """About so many of the rows outside the test part, validation rows included. None if too few are held."""

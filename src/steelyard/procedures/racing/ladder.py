@@ -18,6 +18,7 @@ from steelyard.design.variables import Variable, as_labels
 from steelyard.models.classes.generative import NaiveBayes
 from steelyard.models.contract import Model
 from steelyard.models.glm.model import GLM
+from steelyard.models.learners.boosting import DEFAULTS
 from steelyard.models.learners.learner import Learner
 from steelyard.models.penalised.lasso import Lasso
 from steelyard.models.target import Target
@@ -25,10 +26,11 @@ from steelyard.procedures.racing.candidates import BASELINE, STACK, Candidate, e
 
 _MOST_LEVELS, _MOST_PLAIN_LEVELS, _MOST_WIDTH, _ROWS_A_COLUMN = 200, 30, 1500, 3
 _LEAST_DISTINCT, _MOST_SMOOTHS = 10, 25
+_ROWS_A_SECOND, _BOLDER = 10_000, 2
 BOOSTINGS: dict[str, dict[str, Any]] = {
     "": {},
-    ", shallow": {"num_leaves": 5, "learning_rate": 0.15, "feature_fraction": 0.6},
-    ", deep": {"num_leaves": 127, "min_data_in_leaf": 50},
+    " (shallow)": {"num_leaves": 6, "learning_rate": 0.125, "feature_fraction": 0.6},
+    " (deep)": {"num_leaves": 127, "min_data_in_leaf": 50},
 }
 
 
@@ -105,6 +107,8 @@ class Ladder:
     roles: Roles
     columns: Sequence[str]
     hidden: Sequence[str]
+    seconds: float
+    """The time limit."""
 
     @cached_property
     def _terms(self) -> list[_Term]:
@@ -202,6 +206,12 @@ class Ladder:
             raise SteelyardError("the outcome is not a label")
         return NaiveBayes(self._written(lambda term: None if term.variable.curve else term.hashed(), crossing=False))
 
+    def _hurried(self, options: dict[str, Any]) -> dict[str, Any]:
+        """Where time is short, fewer and bolder trees on more rows do better."""
+        if self.rows * self.target.family.outputs < _ROWS_A_SECOND * self.seconds:
+            return options
+        return options | {"learning_rate": _BOLDER * (DEFAULTS | options)["learning_rate"]}
+
     def enter(self, name: str, model: Model) -> Candidate:
         return entered(name, model, self.columns, self.hidden, self.roles)
 
@@ -210,7 +220,8 @@ class Ladder:
             return
         try:
             if rung == "boosting":
-                yield from (self.enter(name + more, self.learner(rung, **own)) for more, own in BOOSTINGS.items())
+                for more, own in BOOSTINGS.items():
+                    yield replace(self.enter(name + more, self.learner(rung, **self._hurried(own))), tunable=True)
                 return
             found = replace(self.enter(name, self._model(rung)), rung=rung)
         except SteelyardError as error:

@@ -8,6 +8,7 @@ import math
 import time
 from collections.abc import Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -15,10 +16,11 @@ import numpy as np
 from steelyard.contracts.errors import SteelyardError, first_line
 from steelyard.contracts.workspace import Progress
 from steelyard.models.learners.engine import MissingExtra
+from steelyard.models.learners.learner import Learner
 from steelyard.procedures.racing.candidates import BASELINE, Candidate
 from steelyard.procedures.racing.entries import GROWTH, Entry
 from steelyard.procedures.racing.training import Trainer, Trial
-from steelyard.procedures.scoring.judging import reach_of
+from steelyard.procedures.scoring.judging import error_of, reach_of
 from steelyard.procedures.stopping.goals import Goals
 
 HOPELESS, LATE = "dropped: more rows could not bring it level", "stopped by the time limit"
@@ -26,6 +28,8 @@ _FIRST_ROWS, _LEAST_ROWS, _LEAST_GROWTH = 1500, 50, 1.6
 # Shares of the time limit: for the test and the explanation; at most for the refit; at most for one first trial.
 CLOSING, _REFIT, _FIRST_TRIAL = 0.1, 0.45, 0.2
 _SURE = 0.99
+# A stack may be chosen in the end, and its other members want refitting too.
+_STACKED = 1.5
 
 
 @dataclass(eq=False)
@@ -67,12 +71,13 @@ class Racing:
 
     @property
     def left(self) -> float:
-        """For racing, once time is set aside to refit the two that lead."""
+        """For racing, once time is set aside to refit the one that looks like being chosen."""
         if not self.timed:
             return math.inf
-        leaders = list({entry.candidate.rung: entry for entry in reversed(self.scored)}.values())
-        leaders.sort(key=lambda entry: -self.sign * entry.marks[0])
-        refit = min(sum(map(self.refit_seconds, leaders[:2])), _REFIT * self.goals.seconds)
+        scored = self.scored
+        level = (e for e in scored if abs((gap := e.marks - scored[0].marks)[0]) <= 2 * error_of(gap))
+        likely = min(level, key=lambda entry: entry.candidate.rank, default=None)
+        refit = min(_STACKED * self.refit_seconds(likely), _REFIT * self.goals.seconds) if likely else 0.0
         return self.goals.left - self.closing_seconds - refit
 
     def run(self, candidates: Sequence[Candidate]) -> None:
@@ -83,6 +88,10 @@ class Racing:
         if not np.isfinite(baseline.marks[0]):
             self.entries[0].trials, self.entries[0].ended = [], "its score is undefined"
         self.entries += [Entry(one, float(GROWTH) ** -steps, ended=None if one.model else "") for one in candidates]
+        # Importing a library takes longer than a first trial, and would spoil the forecasts.
+        for model in (one.model for one in candidates if isinstance(one.model, Learner)):
+            with suppress(MissingExtra):
+                model.borrow()
         while going := [entry for entry in self.entries if entry.ended is None]:
             self._advance(min(going, key=self._cost_after))
             self._drop_hopeless()

@@ -13,6 +13,8 @@ from steelyard.procedures.stopping.reading import percent
 _SHARE_OF_TIME, _LEAST_ROWS = 0.12, 50_000
 # What a thread takes to decode and divide one value, and to parse one byte of text.
 _VALUE_SECONDS, _BYTE_SECONDS = 1.2e-8, 1e-8
+# Hashing and counting a row cost as much as so many values.
+_ROW_VALUES = 25
 
 
 def affordable(source: Source, columns: int, goals: Goals, seed: int) -> tuple[Source, list[str]]:
@@ -24,7 +26,7 @@ def affordable(source: Source, columns: int, goals: Goals, seed: int) -> tuple[S
         extent = None
     if extent is None:
         return source, []
-    cost = extent.length * (_VALUE_SECONDS * (columns + 4) if extent.in_rows else _BYTE_SECONDS)
+    cost = extent.length * (_VALUE_SECONDS * (columns + _ROW_VALUES) if extent.in_rows else _BYTE_SECONDS)
     share = max(budget / cost / 2, _LEAST_ROWS / max(extent.rows, 1))
     if share >= 1 / 2:
         return source, []

@@ -16,8 +16,8 @@ from steelyard.design.rows import Roles
 from steelyard.engine.driver import driving
 from steelyard.engine.resources import Resources
 from steelyard.engine.threads import Stop
-from steelyard.models.contract import Fitted
-from steelyard.models.learners.learner import Learner
+from steelyard.models.contract import Fitted, Recipe
+from steelyard.models.learners.learner import LearnerRecipe
 from steelyard.procedures.inference import Inference
 from steelyard.procedures.racing.candidates import Candidate, recipe_of
 from steelyard.procedures.racing.holding import Held
@@ -25,7 +25,7 @@ from steelyard.procedures.scoring.judging import Judge
 from steelyard.procedures.scoring.predicting import Forecaster
 
 # Boosting ends by itself after this share of its time. Its trees must still be kept and used.
-_TREES_SHARE = 0.75
+_TREES_SHARE = 0.8
 _GRACE_SECONDS = 0.05
 
 
@@ -70,11 +70,10 @@ class Trainer:
     resources: Resources
     seed: int
 
-    def fit(self, candidate: Candidate, table: Table, seconds: float, resources: Resources) -> Fitted:
-        if isinstance(model := candidate.model, Learner) and model.boosts and seconds < math.inf:
-            allowed = min(model.seconds or math.inf, max(_TREES_SHARE * seconds, 1e-3))
-            candidate = replace(candidate, model=replace(model, seconds=allowed))
-        recipe = recipe_of(candidate, self.roles)
+    def fit(self, recipe: Recipe, table: Table, seconds: float, resources: Resources) -> Fitted:
+        if isinstance(recipe, LearnerRecipe) and recipe.model.boosts and seconds < math.inf:
+            allowed = min(recipe.model.seconds or math.inf, max(_TREES_SHARE * seconds, 1e-3))
+            recipe = replace(recipe, model=replace(recipe.model, seconds=allowed))
         with driving(resources) as driver:
             fitted = driver.run(recipe.plan(table, Inference(silent=True), driver.workspace, self.seed))
         # A solution can revisit its rows, and so would keep them alive.
@@ -104,10 +103,10 @@ class Trainer:
         held, started = self.held, time.monotonic()
 
         def work(resources: Resources) -> tuple[list[Fitted], Floats, float]:
-            columns, fits = recipe_of(candidate, self.roles).columns, []
+            recipe, fits = recipe_of(candidate, self.roles), []
             for fold in range(len(held.folds)):
                 left = (seconds - (time.monotonic() - started)) / (len(held.folds) - fold)
-                fits.append(self.fit(candidate, held.sample(fold, share, columns), left, resources))
+                fits.append(self.fit(recipe, held.sample(fold, share, recipe.columns), left, resources))
             fitted = time.monotonic()
             return fits, self.predict(fits, held.validation, self.folds, resources), time.monotonic() - fitted
 

@@ -36,9 +36,9 @@ def _stepped(options: dict[str, Any], key: np.uint64, way: int) -> dict[str, Any
     return options | moved
 
 
-def tune(racing: Racing, names: set[str]) -> None:
-    """From the best of these entries. A step that fails is next tried the other way. The best try is entered."""
-    start = next((entry for entry in racing.scored if entry.name in names), None)
+def tune(racing: Racing) -> None:
+    """A step that fails is next tried the other way. The best try is entered."""
+    start = next((entry for entry in racing.scored if entry.candidate.tunable), None)
     if not racing.timed or start is None or start.ended == HOPELESS:
         return
     best, misses, tries, way, spent = start, 0, 0, 1, 0.0
@@ -47,7 +47,7 @@ def tune(racing: Racing, names: set[str]) -> None:
         assert isinstance(model, Learner)
         key = stream(racing.trainer.seed, "tuning", tries - (way < 0))
         model = replace(model, options=_stepped(DEFAULTS | dict(model.options), key, way))
-        entry = Entry(replace(start.candidate, name="boosting, tuned", model=model), start.trials[-1].share, ended="")
+        entry = Entry(replace(start.candidate, name="boosting (tuned)", model=model), start.trials[-1].share, ended="")
         racing.attempt(entry, min(racing.left, 4 * best.trials[-1].seconds))
         tries, spent = tries + 1, spent + entry.spent
         if entry.trials and racing.sign * (entry.marks[0] - best.marks[0]) > 0:

@@ -105,7 +105,7 @@ class Score:
 
 
 _SQUARES = "mean((outcome - prediction) ** 2)"
-_NAMED: dict[str, tuple[str, tuple[str, ...], float | None]] = {
+NAMED: dict[str, tuple[str, tuple[str, ...], float | None]] = {
     "auc": ("auc(outcome, prediction)", ("event", "ranks"), 0.5),
     "log_loss": ("mean(_deviance) / 2", ("event", "classes"), None),
     "brier": (_SQUARES, ("event",), None),
@@ -129,7 +129,7 @@ def _kind(target: Target, fractions: bool) -> str:
 
 
 def usual_scores(target: Target, fractions: bool = False) -> list[str]:
-    return [name for name, (_, kinds, _) in _NAMED.items() if _kind(target, fractions) in kinds]
+    return [name for name, (_, kinds, _) in NAMED.items() if _kind(target, fractions) in kinds]
 
 
 def main_score(target: Target, fractions: bool = False) -> str:
@@ -147,8 +147,8 @@ def parse_score(given: Any, target: Target, columns: Sequence[str], label: str, 
         return Score("cost", Expression.parse("mean(_cost)", DERIVED), costs=_costs(given, target))
     name, usual = _ALIASES.get(given.lower(), given.lower()), usual_scores(target, fractions)
     if name in usual:
-        return Score(name, Expression.parse(_NAMED[name][0], DERIVED), chance=_NAMED[name][2])
-    if name in _NAMED:
+        return Score(name, Expression.parse(NAMED[name][0], DERIVED), chance=NAMED[name][2])
+    if name in NAMED:
         kind = _kind(target, fractions)
         raise SteelyardError(
             f"{name} cannot score {_KINDS.get(kind, 'this kind of outcome')}. Use {listed(usual, 12)}."
