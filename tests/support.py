@@ -18,6 +18,10 @@ SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="the public reference data is not beside the checkout")
 
 
+def long(*cases):
+    return [pytest.param(case, marks=pytest.mark.long) for case in cases]
+
+
 def shared_json(name):
     return json.loads((SHARED / name).read_text()) if SHARED.is_dir() else {}
 

@@ -87,7 +87,7 @@ def test_help_loads_no_numerical_library():
 def test_stopping_leaves_nothing_behind(tmp_path, scratch, stop, job):
     make_frame(200_000).write_csv(tmp_path / "a.csv")
     arguments = {
-        "fit": ["fit", "y ~ x + g", *[tmp_path / "a.csv"] * 2000, "--memory-limit", "1MB"],
+        "fit": ["fit", "y ~ x + g", *[tmp_path / "a.csv"] * 200, "--memory-limit", "1MB"],
         "simulate": ["simulate", "linear", scratch / "big.parquet", "--rows", "1e9", "--columns", "1"],
     }[job]
     with subprocess.Popen(

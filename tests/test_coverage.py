@@ -5,6 +5,7 @@ from scipy import stats
 
 from simulations import estimates, fits, stopping
 from simulations.coverage import Coverage, measure_estimate, measure_fit
+from tests.support import long
 
 REPETITIONS = 150
 
@@ -15,7 +16,9 @@ def assert_covers(found, floor):
     assert found.covered >= stats.binom.ppf(0.01, given, floor) / given
 
 
-@pytest.mark.parametrize("scenario", fits.SCENARIOS, ids=lambda scenario: scenario.title)
+@pytest.mark.parametrize(
+    "scenario", [*fits.SCENARIOS[::2], *long(*fits.SCENARIOS[1::2])], ids=lambda scenario: scenario.title
+)
 def test_a_fit_covers(scenario):
     assert_covers(measure_fit(scenario, "auto", REPETITIONS), scenario.floor)
 

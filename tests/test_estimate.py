@@ -279,6 +279,7 @@ def test_strata_narrow_a_quantile_and_are_not_taken_for_a_tail():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
+@pytest.mark.long
 @pytest.mark.parametrize(
     "call",
     [

@@ -17,7 +17,17 @@ from pyarrow import feather
 import steelyard as sy
 from steelyard.models.contract import RESAMPLING
 from steelyard.sources import forking, table
-from tests.support import FLIGHTS, Killed, Twice, assert_same_table, assert_terms, by_term, counting_reads, make_frame
+from tests.support import (
+    FLIGHTS,
+    Killed,
+    Twice,
+    assert_same_table,
+    assert_terms,
+    by_term,
+    counting_reads,
+    long,
+    make_frame,
+)
 
 EXAMPLES = {
     "GLM": [
@@ -256,7 +266,7 @@ def test_it_works_where_kernels_cannot_be_cached():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="peak memory is read from /proc")
-@pytest.mark.parametrize("layout", ["one row group", "tiny files", "800 columns", "csv", "one batch", "jsonl"])
+@pytest.mark.parametrize("layout", ["one row group", *long("tiny files", "800 columns", "csv", "one batch", "jsonl")])
 def test_memory_does_not_grow_with_rows(tmp_path, layout):
     def peak(scale):
         folder = tmp_path / str(scale)

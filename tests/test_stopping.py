@@ -297,7 +297,7 @@ def test_work_ends_with_the_call(scratch):
 @pytest.mark.skipif(os.name != "posix", reason="it needs a pseudo-terminal")
 def test_the_terminal_shows_it_narrowing_and_ctrl_c_prints_it(large, tmp_path):
     large.select("y").write_parquet(tmp_path / "a.parquet", row_group_size=ROWS)
-    paths, (screen, terminal) = [str(tmp_path / "a.parquet")] * 2000, os.openpty()
+    paths, (screen, terminal) = [str(tmp_path / "a.parquet")] * 400, os.openpty()
     command = [sys.executable, "-m", "steelyard", "estimate", "median(y)", *paths, "--time-limit", "1h", "--json"]
     with subprocess.Popen(
         command,

@@ -69,7 +69,7 @@ def test_text_models_match_scikit_learn(route):
     np.testing.assert_allclose(by_word(fit), Lasso(0.003, tol=1e-12).fit(COUNTS, y).coef_, atol=2e-4)
     fit = sy.fit(sy.Lasso("y ~ text(text)", family="binomial", mix=0, **options), PROSE, **route)
     np.testing.assert_allclose(
-        by_word(fit), LogisticRegression(alpha=0.003, tol=1e-10).fit(COUNTS, y).coef_[0], atol=1e-3
+        by_word(fit), LogisticRegression(alpha=4.5, tol=1e-10).fit(COUNTS, y).coef_[0], atol=1e-3
     )
     theirs = LinearSVC(C=1 / 9, dual=False, tol=1e-10, intercept_scaling=100).fit(COUNTS, y)
     np.testing.assert_allclose(

@@ -149,7 +149,7 @@ class Smoothed(Search):
         except np.linalg.LinAlgError:
             # The rows' information has fallen to rounding error.
             raise SteelyardError(
-                "The terms predict the outcome perfectly, so no smoothness can be chosen. Remove any that gives it away."
+                "The terms predict the outcome perfectly, so no smoothness can be chosen. Remove the one at fault."
             ) from None
         self._ridge = np.zeros(len(back))
         self._ridge[own] = np.exp(self._logs)[ridges.groups] * ridges.costs + floor
