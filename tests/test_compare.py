@@ -245,3 +245,33 @@ def test_the_commands(frame, tmp_path):
 def test_mistakes(frame, options, message):
     with pytest.raises(sy.SteelyardError, match=message):
         sy.compare("y ~ x", frame, **options)
+
+
+def test_in_time_the_baseline_does_not_see_the_future(frame):
+    data = frame.with_row_index("t").with_columns(y=pl.col("t") / 100 + pl.col("y"))
+    found = by_term(sy.compare("y ~ x", data, split="time:t", models=["y ~ 1"]))
+    assert found["baseline"] == pytest.approx(found["y ~ 1"])
+
+
+def test_the_model_is_the_one_that_raced(frame):
+    race = sy.compare(
+        "y ~ .", data := frame["y", "x", "site", "w"], split="group:site", sampling_weights="w", models="linear"
+    )
+    assert list(by_term(sy.fit(race.model, data))) == ["Intercept", "x"]
+
+
+def test_what_is_amiss_in_the_test_is_told(frame):
+    data = frame.with_row_index("t").with_columns(x=pl.when(pl.col("t") < 1400).then("x"))
+    race = sy.compare("event ~ x", data, split="time:t", models=["linear", sy.GLM("event ~ x")])
+    assert (
+        "In the test: 100 rows had no prediction" in repr(race)
+        and "does not suit" in by_term(race, "note")["event ~ x"]
+    )
+
+
+def test_of_equally_simple_models_the_better_is_chosen():
+    for seed in range(8):
+        a, z, noise, other = np.random.default_rng(seed).normal(size=(4, 150))
+        data = {"a": a, "near": a + other / 2, "z": z, "y": a + z / 3 + noise}
+        race = sy.compare("y ~ a", data, models=["y ~ a", "y ~ near", "y ~ a + z"])
+        assert race.chosen in ("y ~ a + z", min(("y ~ a", "y ~ near"), key=by_term(race).get))

@@ -1,6 +1,7 @@
 """Scores against scikit-learn's; drift, the reusable holdout, and explanations against what a line implies."""
 
 import pickle
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -157,7 +158,7 @@ def test_a_ledger(logistic, frame, tmp_path):
     logistic.save(tmp_path / "model.sy")
     for data, options, message in (
         (frame, {"ledger": ledger}, "for other rows"),
-        (NEW, {"ledger": ledger, "score": "auc"}, "is for the score"),
+        (NEW, {"ledger": ledger, "score": "auc"}, "is for another score"),
         (NEW, {"ledger": tmp_path / "model.sy"}, "not a saved steelyard ledger"),
     ):
         before = options["ledger"].read_bytes()
@@ -221,3 +222,66 @@ def test_mistakes(logistic, options, message):
 def test_a_file_without_its_outcome_says_so():
     with pytest.raises(sy.SteelyardError, match="does not say what its model predicts"):
         sy.evaluate(sy.load(ROOT / "tests" / "saved" / "glm-1.sy"), NEW)
+
+
+def test_each_group_has_its_own_baseline():
+    y = np.random.default_rng(0).normal(size=400) + np.repeat([0, 10], 200)
+    data = pl.DataFrame({"y": y, "p": np.repeat([0, 10], 200), "g": ["a"] * 200 + ["b"] * 195 + [None] * 5})
+    found = sy.evaluate("p", data, outcome="y", by="g", score="r_squared")
+    expected = [metrics.r2_score(*data.filter(g=g)["y", "p"]) for g in "ab"]
+    assert found.table()["estimate"].to_list() == pytest.approx(expected) and found.rows_dropped == {"lack g": 5}
+
+
+def test_a_quantile_is_scored_as_one(frame, tmp_path):
+    sy.fit(sy.Quantile("y ~ x", quantile=0.9), frame).save(tmp_path / "fit.sy")
+    fit, y = sy.load(tmp_path / "fit.sy"), NEW["y"].to_numpy()
+    found, pinball = sy.evaluate(fit, NEW), partial(metrics.mean_pinball_loss, y, alpha=0.9)
+    assert by_term(found) == pytest.approx({"pinball": pinball(fit.predict(NEW)), "share_below": 0.9}, rel=0.02)
+    assert found.against_baseline()["baseline"][0] == pytest.approx(pinball(0 * y + np.quantile(y, 0.9)), rel=1e-6)
+
+
+def test_counts_equal_repeated_rows(logistic):
+    counted = NEW.with_columns(n=pl.col("site") % 4)
+    repeated = counted.select(pl.all().gather(pl.int_range(pl.len()).repeat_by("n").explode().drop_nulls()))
+    assert by_term(sy.evaluate(logistic, counted, frequency_weights="n")) == pytest.approx(
+        by_term(sy.evaluate(logistic, repeated))
+    )
+
+
+def test_decisions_and_chances_that_are_not(logistic):
+    found = sy.evaluate("x > 0", NEW, outcome="event")
+    assert by_term(found) == pytest.approx(
+        {name: getattr(metrics, f"{name}_score")(NEW["event"], NEW["x"] > 0) for name in ("accuracy", "f1")}
+    )
+    with pytest.raises(sy.SteelyardError, match="add up to one"):
+        sy.evaluate(dict.fromkeys("abcd", "I(0 * x + 1)"), NEW, outcome="g")
+
+
+def test_rows_without_a_prediction_do_not_flatten_a_curve(frame):
+    fit = sy.fit("y ~ x + z", frame)
+    why = fit.explain(NEW.with_columns(z=pl.when(pl.col("k") % 2 == 0).then("z")))
+    curve = why.dependence("x")
+    np.testing.assert_allclose(np.diff(curve["prediction"]) / np.diff(curve["x"]), by_term(fit)["x"])
+    assert "are left out" in why.notes[0]
+
+
+def test_few_values_are_each_a_bin(frame):
+    old, new = (data.with_columns(flag=(pl.col("x") > 2.1).cast(int)) for data in (frame, NEW))
+    fit = sy.fit("y ~ k + flag", old)
+    assert fit.explain(new).dependence("flag")["flag"].to_list() == [0, 1]
+    moved = sy.evaluate(fit, new.with_columns(pl.col("k").replace(old["k"].min(), -999)), training=old).drift()
+    assert moved["column"][0] == "k" and moved["distance"][0] == pytest.approx(
+        (new["k"] == old["k"].min()).mean(), abs=0.05
+    )
+
+
+def test_exposure_alone_gives_no_lift(frame):
+    fit = sy.fit("count ~ 1", frame, family="poisson", exposure="z")
+    lifts = sy.evaluate(fit, NEW.with_columns(count=pl.col("z").round())).plot("lift").axes[0].lines[1].get_ydata()
+    np.testing.assert_allclose(lifts, 1, atol=0.1)
+
+
+def test_a_ledger_tells_functions_apart(logistic, tmp_path):
+    sy.evaluate(logistic, NEW, score=lambda y, p: metrics.roc_auc_score(y, p), ledger=tmp_path / "l.sy")
+    with pytest.raises(sy.SteelyardError, match="for another score"):
+        sy.evaluate(logistic, NEW, score=lambda y, p: np.mean((y - p) ** 2), ledger=tmp_path / "l.sy")

@@ -10,10 +10,12 @@ import numpy as np
 import polars as pl
 import pytest
 import skops.io
-from sklearn.ensemble import ExtraTreesRegressor
+from sklearn.decomposition import PCA
+from sklearn.ensemble import ExtraTreesRegressor, StackingClassifier, VotingClassifier
 from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 
 import steelyard as sy
 from benchmarks import tables
@@ -125,6 +127,7 @@ def test_no_code_is_saved_or_loaded(frame, tmp_path):
         (lambda: sy.Learner("y ~ bs(x, df=4)"), "finds its own curves"),
         (lambda: sy.Learner("y ~ x", LogisticRegression()), "predicts labels"),
         (lambda: sy.Learner("g ~ x", LinearRegression()), "predicts numbers"),
+        (lambda: sy.Learner("y ~ x", PCA()), "PCA raised AttributeError"),
         (lambda: sy.Learner("y ~ x", exposure="z"), "exposure= goes with"),
     ],
 )
@@ -139,3 +142,19 @@ def test_a_missing_extra_is_named(frame, monkeypatch):
         sy.fit(sy.Learner("y ~ x"), frame)
     race = sy.compare("y ~ x", frame, models=["linear", "boosting"])
     assert race.chosen == "linear" and "steelyard[learners]" in race.table().filter(term="boosting")["note"][0]
+
+
+def test_weights_reach_a_pipeline_and_are_drawn_for_others(frame):
+    piped = sy.Learner("y ~ x + g", GridSearchCV(make_pipeline(StandardScaler(), LinearRegression()), {}))
+    direct = sy.Learner("y ~ x + g", make_pipeline(StandardScaler(), LinearRegression()))
+    found, expected = (sy.fit(m, frame, precision_weights="cost").predict(frame) for m in (direct, "y ~ x + g"))
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    near = sy.fit(sy.Learner("y ~ x", "neighbours"), frame, precision_weights="cost")
+    assert near._predictor.engine.rows == frame.height and "drawn by them" in " ".join(near.notes)
+    assert sy.fit(piped, frame)._predictor.to_record()
+
+
+@pytest.mark.parametrize("kind", [StackingClassifier, VotingClassifier])
+def test_estimators_made_of_others(frame, kind, tmp_path):
+    sy.fit(sy.Learner("x > 0 ~ x + z", kind([("a", LogisticRegression())])), frame).save(tmp_path / "fit.sy")
+    assert sy.load(tmp_path / "fit.sy").predict({"x": [-2, 2], "z": [1, 1]})["prediction"].round().to_list() == [0, 1]

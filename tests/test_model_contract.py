@@ -54,7 +54,7 @@ EXAMPLES = {
     "NaiveBayes": [sy.NaiveBayes("event ~ x + g + hash(site)")],
     "LDA": [sy.LDA("g ~ x + y + h")],
     "Online": [sy.Online("y ~ x + h", rates=1)],
-    "Learner": [sy.Learner("y ~ x + g", options={"num_iterations": 20, "num_leaves": 4})],
+    "Learner": [sy.Learner("y ~ x + g", options={"num_iterations": 4, "learning_rate": 0.6, "num_leaves": 6})],
 }
 PUBLIC = [name for name in sy.__all__ if hasattr(getattr(sy, name), "capabilities")]
 MODELS = [model for name in PUBLIC for model in EXAMPLES.get(name, [])]

@@ -213,6 +213,10 @@ def test_an_edited_record_loads_or_is_refused(fit, frame, tmp_path, data, junk):
         ("bayes", 0.2043256799730489),
         ("online", -0.7830359736620296),
         ("squares", -0.8409660157565791),
+        ("boosting", -0.146914000689077),
+        ("leaves", -0.023115541953159763),
+        ("tree", 0.3520408132322604),
+        ("chosen", -0.9020793547096928),
     ],
 )
 def test_other_kinds_of_file_predict_what_they_did_when_saved(name, prediction):
@@ -223,3 +227,4 @@ def test_other_kinds_of_file_predict_what_they_did_when_saved(name, prediction):
     data = data.with_columns(note=pl.format("site {} is {}", "site", "g"))
     assert fit.predict(data[:1]).row(0)[-1] == pytest.approx(prediction, abs=1e-5) and fit.plot().axes
     assert name not in ("online", "squares") or fit.update(data).rows_used == 800
+    assert name != "chosen" or fit.explain().reasons(data[0])["effect"].sum() == pytest.approx(prediction)

@@ -73,3 +73,10 @@ def test_an_interaction_waits_for_its_parts(frame):
     entered = sy.fit(sy.Stepwise("y ~ h * z + x"), data).path_coefficients().group_by("term").agg(pl.min("step"))
     steps = dict(entered.iter_rows())
     assert steps["h[T.v]:z"] == 1 + max(steps["z"], steps["h[T.v]"])
+
+
+def test_split_and_conquer_on_awkward_outcomes(frame):
+    assert by_term(sy.fit(sy.SplitAndConquer("I(0 * y + 1) ~ x"), frame)) == pytest.approx({"Intercept": 1, "x": 0})
+    assert "perfectly" in sy.fit(sy.SplitAndConquer("x > 0 ~ I(2 * x) + z", family="binomial"), frame).notes[0]
+    few = sy.fit(sy.SplitAndConquer("y ~ x1"), sy.simulate("linear", rows=100_000, columns=1), where="x1 > 3.4")
+    assert few.statistics["subsets"] == 2

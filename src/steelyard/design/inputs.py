@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
@@ -30,6 +31,11 @@ class Inputs:
     def of(cls, schema: Schema, names: Sequence[str]) -> Inputs:
         orders = {name: dtype.categories.to_list() for name in names if isinstance(dtype := schema[name], pl.Enum)}
         return cls({name: kind_of(name, schema[name]) for name in names}, orders)
+
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Inputs:
+        kinds = {name: str(kind) for name, kind in dict(record["kinds"]).items()}
+        return cls(kinds, {name: list(map(str, order)) for name, order in dict(record["orders"]).items()})
 
     @property
     def intent(self) -> Intent:

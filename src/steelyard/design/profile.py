@@ -10,7 +10,7 @@ import polars as pl
 from steelyard.contracts.arrays import Floats, Indices
 from steelyard.design.values import column_value
 
-_POINTS, _MOST_LEVELS = 20, 30
+_POINTS, _MOST_LEVELS = 20, 100
 # A rarer label may be somebody's name or address, and a result holds no rows.
 _LEAST_ROWS = 5
 _TYPES: dict[str, pl.DataType] = {
@@ -50,9 +50,9 @@ def series_from_record(name: str, record: Mapping[str, Any]) -> pl.Series:
 @dataclass(frozen=True, eq=False)
 class Marginal:
     values: pl.Series
-    """Evenly spaced quantiles, or the commonest labels."""
+    """Evenly spaced quantiles; or the values, if they are fewer; or the commonest labels."""
     shares: Floats
-    """Of each bin: up to each distinct quantile, or at each label; then any other value; and last, missing."""
+    """By bin: up to each distinct value, or at each label; above the last, or any other; below the first; missing."""
 
     @classmethod
     def of(cls, series: pl.Series, prose: bool = False) -> Marginal:
@@ -62,8 +62,10 @@ class Marginal:
         elif present.dtype in (pl.String, pl.Boolean):
             counts = present.value_counts().filter(pl.col("count") >= _LEAST_ROWS)
             values = counts.sort("count", "value", descending=[True, False]).head(_MOST_LEVELS)["value"]
+        elif present.n_unique() < _POINTS:
+            values = present.unique().sort()
         else:
-            places = ((np.arange(_POINTS * bool(len(present))) + 0.5) / _POINTS * len(present)).astype(np.int64)
+            places = ((np.arange(_POINTS) + 0.5) / _POINTS * len(present)).astype(np.int64)
             values = present.sort().gather(places)
         values = values.alias(series.name)
         return cls(values, cls(values, np.empty(0)).counts(series) / max(len(series), 1))
@@ -84,25 +86,26 @@ class Marginal:
         elif self.labelled:
             bins = present.cast(pl.String).replace_strict(grid.cast(pl.String), range(len(grid)), default=len(grid))
         else:
-            numbers = present.cast(pl.Float64, strict=False) if present.dtype == pl.String else present.to_physical()
-            bins = np.searchsorted(grid.to_physical().to_numpy(), numbers.to_numpy())
-        found = np.bincount(np.asarray(bins, np.int64), minlength=len(grid) + 1)
-        return np.append(found, len(series) - len(present)).astype(float)
+            alike = present.cast(grid.dtype if grid.dtype.is_temporal() else pl.Float64, strict=False).drop_nulls()
+            edges, numbers = grid.to_physical().to_numpy(), alike.to_physical().to_numpy()
+            bins = np.where(numbers < edges[0], len(grid) + 1, np.searchsorted(edges, numbers))
+        found = np.bincount(np.asarray(bins, np.int64), minlength=len(grid) + 2)
+        return np.append(found, len(series) - len(bins)).astype(float)
 
     def bin_name(self, place: int) -> str:
         grid = self.grid
         if place >= len(grid):
             beyond = f"above {_shown(grid[-1])}" if len(grid) and not self.labelled else "other values"
-            return "missing" if place > len(grid) else beyond
-        if self.labelled:
-            return str(grid[place])
-        return f"over {_shown(grid[place - 1])} " * bool(place) + f"up to {_shown(grid[place])}"
+            return [beyond, f"below {_shown(grid[0])}" if len(grid) else "", "missing"][place - len(grid)]
+        if self.labelled or not place or len(self.values) < _POINTS:
+            return _shown(grid[place])
+        return f"over {_shown(grid[place - 1])} up to {_shown(grid[place])}"
 
     def drawn(self, chances: Floats) -> pl.Series:
         """A usual value for each number in [0, 1). Prose, which has none, is left empty."""
         if not len(self.values):
             return pl.Series(self.values.name, ["" if self.labelled else None] * len(chances), self.values.dtype)
-        shares = self.shares[:-2] if self.labelled else np.ones(len(self.values))
+        shares = self.shares[:-3] if self.labelled or len(self.values) < _POINTS else np.ones(len(self.values))
         places: Indices = np.searchsorted(np.cumsum(shares) / shares.sum(), chances).clip(max=len(shares) - 1)
         return self.values.gather(places)
 
@@ -130,6 +133,6 @@ class Profile:
             name: Marginal(series_from_record(name, values), np.array(shares, float))
             for name, values, shares in record["columns"]
         }
-        if any(one.shares.shape != (len(one.grid) + 2,) for one in columns.values()):
+        if any(one.shares.shape != (len(one.grid) + 3,) for one in columns.values()):
             raise ValueError("a column's shares and values differ in number")
         return cls(int(record["rows"]), columns)

@@ -35,6 +35,10 @@ class Target:
     """Any offset and exposure."""
     calibrated: bool = True
     """False if its predictions only rank the rows or the labels."""
+    decided: bool = False
+    """Whether they are just labels."""
+    quantile: float | None = None
+    """Which, if they are of a quantile and not of the mean."""
 
     @classmethod
     def of(cls, outcome: Variable, family: Family, roles: Roles, calibrated: bool = True) -> Target:
@@ -127,14 +131,22 @@ class Target:
         """The lines that foresee these outcomes."""
         return (np.arange(len(self.labels))[:, None] == y) * 1.0 if self.kind == "classes" else y[None]
 
+    def constant(self, y: Floats, exposure: Floats, weights: Floats) -> Floats:
+        """The best lines that ignore the row, for an exposure of one."""
+        if self.quantile is not None:
+            return np.quantile(y, [self.quantile], method="inverted_cdf", weights=weights)
+        return self.perfect(y) @ weights / (exposure @ weights)
+
     def chances(self, lines: Floats) -> Floats:
         """Of every label."""
         return np.vstack([1 - lines, lines]) if self.kind == "event" else lines
 
     def deviance(self, y: Floats, lines: Floats) -> Floats:
-        """Of each row."""
+        """Of each row. For a quantile, the pinball loss."""
         if self.kind == "classes":
             return -2 * np.log(np.maximum((self.perfect(y) * lines).sum(0), LEAST_CHANCE))
+        if self.quantile is not None:
+            return (y - lines[0]) * (self.quantile - (y < lines[0]))
         if isinstance(self.family, Gaussian):
             return (y - lines[0]) ** 2
         if self.kind == "event":

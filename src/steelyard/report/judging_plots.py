@@ -5,6 +5,7 @@ from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
+from matplotlib.ticker import LogLocator
 
 from steelyard.contracts.arrays import Floats
 from steelyard.report.plots import ACCENT, INK, MOST_LINES, Figure, panels_for, plain
@@ -99,8 +100,12 @@ def learning(title: str, score: str, curves: Mapping[str, pl.DataFrame], chosen:
     for place, (name, curve) in enumerate(list(curves.items())[:_MOST_CURVES]):
         look = {"color": ACCENT, "linewidth": 2.2, "zorder": 3} if name == chosen else {"color": f"C{(place + 4) % 10}"}
         axes[0].plot(curve["rows"], curve["estimate"], ".-", label=" " + plain(name, 25), **look)
-        axes[1].plot(curve["seconds"], curve["estimate"], ".-", **look)
+        axes[1].plot(curve["seconds"].cum_sum(), curve["estimate"], ".-", **look)
     axes[0].set(xscale="log", xlabel="training rows", ylabel=f"validation {plain(score)}")
-    axes[1].set(xscale="log", xlabel="seconds")
+    axes[1].set(xscale="log", xlabel="seconds in all")
+    for panel in axes:
+        panel.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        panel.xaxis.set_major_formatter("{x:,.12g}")
+        panel.minorticks_off()
     figure.legend(loc="outside right center", fontsize=8, frameon=False)
     return figure

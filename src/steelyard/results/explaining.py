@@ -17,7 +17,6 @@ from steelyard.procedures.explaining.insight import Insight, find_insight
 from steelyard.procedures.explaining.leaks import LEAK, determinations
 from steelyard.procedures.scoring.judging import Judge
 from steelyard.procedures.scoring.predicting import Forecaster
-from steelyard.procedures.scoring.scored import constant_lines
 from steelyard.procedures.scoring.scores import main_score, parse_score
 from steelyard.procedures.scoring.units import Places, check_units
 from steelyard.sources.opening import as_source
@@ -52,7 +51,7 @@ def insight_on(
     parsed = parse_score(
         main_score(target, fractions) if score is None else score, target, source.columns, source.label, fractions
     )
-    baseline = constant_lines(target, y, exposure, weights)[:, None] * exposure
+    baseline = target.constant(y, exposure, weights)[:, None] * exposure
     judge = Judge(parsed, target, frame, y, baseline, weights if np.ptp(weights) else None, buckets)
     inputs = frame[list(forecaster.columns)] if forecaster.columns else frame[[POSITION]]
     leaks = {

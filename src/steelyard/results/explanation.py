@@ -15,7 +15,7 @@ from steelyard.design.syntax import require_columns
 from steelyard.engine.driver import driving
 from steelyard.engine.resources import Resources
 from steelyard.models.contract import Predictor, target_of
-from steelyard.procedures.explaining.insight import MOST_CURVES, Insight
+from steelyard.procedures.explaining.insight import MOST_CURVES, MOST_POINTS, Insight
 from steelyard.procedures.explaining.leaks import leak_notes
 from steelyard.procedures.explaining.reasons import find_reasons
 from steelyard.procedures.scoring.predicting import Forecaster
@@ -67,7 +67,11 @@ class Explanation(Printed):
                 f"prose has none. {suggestion(column, curves)}"
             )
         found = target.predictions(curves[column])
-        grid = self._insight.profile.columns[column].grid.alias("value" if column in found.columns else column)
+        grid = (
+            self._insight.profile.columns[column]
+            .grid[:MOST_POINTS]
+            .alias("value" if column in found.columns else column)
+        )
         return pl.DataFrame([grid, *found[:, int(found.width > 1) :]])
 
     def reasons(self, row: Any) -> pl.DataFrame:

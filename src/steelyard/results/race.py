@@ -129,9 +129,10 @@ class Race(Printed):
             [tested[name] for name in ("estimate", "lower", "upper")], tested["std_error"]
         )
         interval = f" [{lower}, {upper}]" * bool(lower and upper)
+        told = "The ledger's best" if self.test._entries else "Test"
         footing = [
             f"* Chosen: {self.chosen}. {why}",
-            f"Test {tested['term']}: {value}{interval}, on {self.test.rows_used:,} rows",
+            f"{told} {tested['term']}: {value or 'undefined'}{interval}, on {self.test.rows_used:,} rows",
         ]
         return Printout(self._heading, estimate_rows(table, self.score, extra), footing, self.notes[:ROWS_IN_REPR])
 

@@ -114,29 +114,24 @@ class Assessment:
     ) -> Evaluation:
         drifts = [name for name in forecaster.columns if profile and name in profile.columns]
         scored, *sampled = self._read(table, target, forecaster, scores, drifts)
-        target, query = scored.target, self.roles.get("query")
+        target, query, grouped = scored.target, self.roles.get("query"), "by" in self.roles
         if scores is None:
-            scores = dict(enumerate([*usual_scores(target, scored.fractions), *["ndcg"] * bool(query)]))
+            usual = (name for name in usual_scores(target, scored.fractions) if not (name in RANKING and grouped))
+            scores = dict(enumerate([*usual, *["ndcg"] * bool(query)]))
         ranked = [one for one in scores.values() if isinstance(one, str) and one in RANKING[0 if query else 1 :]]
         if ranked and (not query or target.kind == "classes"):
             raise SteelyardError(f"{ranked[0]} needs query=, and an outcome that is a number or an event.")
         parsed = self._parsed(
             {n: one for n, one in scores.items() if not (isinstance(one, str) and one in ranked)}, scored
         )
-        top = (
-            (k or max(scored.rows // 10, 1))
-            if any(score.text("") == "mean(_hit)" for score in parsed if score.statistic)
-            else None
-        )
-        derivation, bins = self.driver.run(
-            together([Derivation.learned(scored, self.roles, top, self.seed), Bins.of(scored)])
-        )
+        if (at_k := any(score.at_k for score in parsed)) and grouped:
+            raise SteelyardError("For precision_at_k within groups, give query= in place of by=.")
+        plans = [Derivation.learned(scored, self.roles, at_k, k, self.seed), Bins.of(scored)]
+        derivation, bins = self.driver.run(together(plans))
         tables, notes = [], [FEW_TIMES] * ("time" in self.roles and not derivation.blocked)
         if statistics := [score for score in parsed if score.statistic]:
             tables.append(self._of_statistics(statistics, derivation))
-            notes += (
-                [f"precision_at_k is among the {top:,} highest predictions, and any that tie with them."] if top else []
-            )
+            notes += [f"precision_at_k is of the {derivation.k:,} highest predictions, and any that tie."] * at_k
         if functions := [score for score in parsed if score.function]:
             tables.append(self._of_functions(functions, scored, notes))
         if ranked and query:
@@ -148,9 +143,13 @@ class Assessment:
         plots = (
             _PLOTS.get(target.kind, ("calibration",))
             if target.calibrated
-            else ("roc", "lift") * (target.kind == "event")
+            else ("roc", "lift") * (target.kind == "event" and not target.decided)
         )
-        unfit = {"roc": scored.fractions, "lift": not (bins.sums[2] >= 0).all() or not bins.sums[2].any()}
+        unfit = {
+            "roc": scored.fractions,
+            "calibration": target.quantile is not None,
+            "lift": not (bins.sums[2] >= 0).all() or not bins.sums[2].any(),
+        }
         cluster = self.roles.get("cluster", query)
         unit = f", clustered by {cluster.text}" if cluster else ""
         unit = f", clustered by stretches of {self.roles['time'].text}" if derivation.blocked else unit
@@ -180,9 +179,7 @@ class Assessment:
                 texts[f"{score.name} "] = f"({mine}) - ({constant})"
             else:
                 chances[score.name] = chance
-        roles = {
-            "cluster" if role == "query" else role: one.text for role, one in sorted(self.roles.items(), reverse=True)
-        }
+        roles = {"cluster" if role == "query" else role: one.text for role, one in self.roles.items()}
         if roles.pop("time", None) and derivation.blocked:
             roles["cluster"] = BLOCK
         # The losses of chances are bounded, so their tails cannot be too heavy for a mean.
@@ -201,12 +198,10 @@ class Assessment:
         return (own := found.filter(pl.col("term").is_in(names))), _differences(own, found, {}, self.confidence)
 
     def _judge(self, score: Score, scored: Scored, most: int, notes: list[str]) -> tuple[Judge, Floats]:
-        if "by" in self.roles:
-            raise SteelyardError("by= cannot be used with a function. Write the score as a statistic.")
-        roles = {"cluster" if role == "query" else role: one for role, one in sorted(self.roles.items(), reverse=True)}
-        places = self.driver.run(Places.learned(scored.table, roles, self.seed))
+        if unmet := self.roles.keys() & {"by", "frequency_weights"}:
+            raise SteelyardError(f"{min(unmet)}= cannot be used with a ledger, or with a score that is a function.")
+        places = self.driver.run(Places.learned(scored.table, scored.structure.roles, self.seed))
         frame, rows = self.driver.run(sample_rows(scored.table, (*scored.table.schema, POSITION), most))
-        frame = frame.filter(np.isfinite(places(frame)))
         buckets, remarks = places.buckets(places(frame))
         remarks += [f"{score.name} is from a random {frame.height:,} of the rows."] * (rows > 1.1 * frame.height)
         notes += [remark for remark in remarks if remark not in notes]

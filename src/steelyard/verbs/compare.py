@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError, quoted, require_whole
 from steelyard.contracts.source import Intent, Source
 from steelyard.design.folds import split_roles
@@ -36,7 +37,6 @@ from steelyard.procedures.racing.training import Trainer
 from steelyard.procedures.racing.tuning import tune
 from steelyard.procedures.scoring.judging import Judge
 from steelyard.procedures.scoring.ledger import read_ledger
-from steelyard.procedures.scoring.scored import constant_lines
 from steelyard.procedures.scoring.scores import main_score, parse_score
 from steelyard.procedures.stopping.goals import Goals
 from steelyard.results.race import Race
@@ -120,6 +120,8 @@ class _Call:
     split: str
     score: Any
     columns: list[str]
+    inputs: list[str]
+    """Those that some candidate predicts from."""
     intent: Intent
 
     @classmethod
@@ -132,6 +134,9 @@ class _Call:
             )
         everything = GLMRecipe(text, formula, Gaussian("identity"), roles, GLM.capabilities)
         columns, intent = [*everything.columns, *score_columns({0: score}, source)], everything.intent
+        inputs = list(columns_of(variable.expression for variable in formula.variables))
+        if not inputs:
+            raise SteelyardError(f"{quoted(text)} has no column to predict from. `.` leaves out the one of the split.")
         for name, model in (named or {}).items():
             if isinstance(model, Model) or (isinstance(model, str) and "~" in model):
                 own = entered(
@@ -147,7 +152,10 @@ class _Call:
                         f"{name} predicts {quoted(recipe.outcome.text)}, not {quoted(formula.outcome.text)}."
                     )
                 columns, intent = [*columns, *recipe.columns], intent | recipe.intent
-        return cls(text, formula, source, roles, split, score, list(dict.fromkeys(columns)), intent)
+                inputs += set(recipe.columns) - set(columns_of([recipe.outcome, *recipe.roles.values()]))
+        return cls(
+            text, formula, source, roles, split, score, list(dict.fromkeys(columns)), sorted(set(inputs)), intent
+        )
 
     def set_up(
         self, read: Source, family: Family | None, goals: Goals, driver: Driver, seed: int
@@ -161,25 +169,14 @@ class _Call:
         target = driver.run(learn_target(parts.only(table, test=False), outcome, family, roles))
         started, division = time.monotonic(), Division(table, parts, target, roles)
         held = driver.run(Held.read(division, self.columns, room, goals.seconds))
-        reading, outcomes, weigh = time.monotonic() - started, target.reader(table.schema), weigher(roles, table.schema)
-        (y, exposure), weights = outcomes(held.validation), weigh(held.validation)
-        constant = constant_lines(target, *outcomes(held.training), weigh(held.training))
-        fractions = bool((y % 1).any())
-        score = main_score(target, fractions) if self.score is None else self.score
-        score = parse_score(score, target, self.source.columns, self.source.label, fractions)
-        if score.name == "precision_at_k":
-            raise SteelyardError("precision_at_k is for evaluate. To choose by the ranking, use average_precision.")
-        buckets, _ = parts.places.buckets(parts(held.validation))
-        own = weights if "sampling_weights" in roles else None
-        judge = Judge(score, target, held.validation, y, constant[:, None] * exposure, own, buckets)
+        reading, outcomes = time.monotonic() - started, target.reader(table.schema)
+        judge, constant = self._judge(held)
         resources = Resources(workspace.memory_limit - min(int(held.training.estimated_size() * 4 / 3), 2 * room))
-        racing = Racing(Trainer(held, judge, roles, resources, seed), goals, reading, workspace.progress)
+        racing = Racing(Trainer(held, judge, constant, roles, resources, seed), goals, reading, workspace.progress)
         most = np.clip(_SURVEY_VALUES // len(self.columns), _LEAST_SURVEY, _MOST_SURVEY)
         sample = held.training.gather_every(int(-(-held.training.height // most)))
         inner, hidden = "random" if self.split == "stratified" else self.split, columns_of(roles.values())
-        inputs = [name for name in self.columns if name not in hidden and name not in outcome.columns]
-        inputs += [name for one in self.formula.variables for name in one.expression.columns if name in outcome.columns]
-        strengths = determinations(sample[list(dict.fromkeys(inputs))], outcomes(sample)[0], target) if inputs else {}
+        strengths = determinations(sample[self.inputs], outcomes(sample)[0], target)
         ladder = Ladder(
             self.text,
             self.formula,
@@ -195,6 +192,27 @@ class _Call:
             goals.seconds,
         )
         return racing, ladder, {name: value for name, value in strengths.items() if name not in ladder.prose}
+
+    def _judge(self, held: Held) -> tuple[Judge, Floats]:
+        """Also the best constant for the training rows."""
+        target, parts, schema = held.division.target, held.division.parts, held.division.table.schema
+        read, weigh = target.reader(schema), weigher(self.roles, schema)
+        (y, exposure), weights, trained = (
+            read(held.validation),
+            weigh(held.validation),
+            (*read(held.training), weigh(held.training)),
+        )
+        constant = target.constant(*trained)
+        baseline = constant[:, None] * exposure
+        # Among random rows a fold's own constant differs only by noise, which is against the rows that it predicts.
+        for own, tested in held.folds if held.crossed and parts.places.roles else ():
+            baseline[:, tested] = target.constant(*(line[own] for line in trained))[:, None] * exposure[tested]
+        fractions = bool((y % 1).any())
+        given = main_score(target, fractions) if self.score is None else self.score
+        score = parse_score(given, target, self.source.columns, self.source.label, fractions)
+        buckets, _ = parts.places.buckets(parts(held.validation))
+        own_weights = weights if "sampling_weights" in self.roles else None
+        return Judge(score, target, held.validation, y, baseline, own_weights, buckets), constant
 
     def candidates(self, named: Mapping[str, Any], ladder: Ladder) -> list[Candidate]:
         found: list[Candidate] = []

@@ -19,7 +19,7 @@ from steelyard.procedures.racing.holding import Held
 from steelyard.procedures.racing.ladder import Ladder
 from steelyard.procedures.racing.race import CLOSING, Racing
 from steelyard.procedures.scoring.predicting import Forecaster
-from steelyard.procedures.scoring.scores import usual_scores
+from steelyard.procedures.scoring.scores import SHARES, usual_scores
 from steelyard.procedures.stopping.reading import percent, spoken
 from steelyard.results.evaluation import Evaluation
 from steelyard.results.fit import Account, Fit
@@ -54,6 +54,8 @@ class Finish:
         choice = Choice.among(racing.scored, racing.sign, self.confidence)
         entry, heading = choice.entry, self._heading(held, judge.score.name)
         table = leaderboard(choice, racing.entries, held.size, self.confidence)
+        if judge.score.name in SHARES:
+            table = table.with_columns(pl.col("lower", "upper").clip(0, 1))
         curves = learning_curves(racing.entries, held.size, racing.sign, self.confidence)
         if entry.name == BASELINE:
             entry.candidate = replace(ladder.enter(BASELINE, ladder.constant), rung=BASELINE)
@@ -64,6 +66,13 @@ class Finish:
         best = replace(result_of(account, fitted, None, tuple(self.source.paths)), _insight=insight)
         held.release()
         test = self._test(racing, entry, best, remarks)
+        first = test.table().row(0, named=True)
+        remarks += [f"In the test, {first['term']}: {first['note']}"] * bool(first["note"])
+        remarks += [
+            f"In the test: {note}" for note in test._cautions if not note.startswith(("precision_at_k", "The event"))
+        ]
+        if not any(one.trials for one in racing.entries if one.name != BASELINE) and len(racing.entries) > 1:
+            heading.append("No candidate but the baseline has a score. The notes say why.")
         shown = max(entry.members, key=lambda member: member[1])[0] if entry.members else entry
         remarks += advice(curves, shown.name, fitted.rows_used, held.rows)
         if (late := -goals.left) > max(0.1 * goals.seconds, 0.3):
@@ -100,7 +109,7 @@ class Finish:
         share = min(rows / held.test_rows, 1.0)
         notes += [f"The test is of a random {percent(share)} of the test part."] * (share < 1)
         roles = {role: one for role, one in self.roles.items() if role != "exposure"}
-        constant = judge.baseline[:, 0] / judge.target.reader(held.division.table.schema)(held.validation[:1])[1]
+        constant = racing.trainer.constant
         title = f"Test of {entry.name}: {' '.join(self.formula.split())}"
         assessment = Assessment(title, self.source, roles, self.confidence, racing.trainer.seed, self.driver, constant)
         table, forecaster = held.division.parts.only(held.division.table, True, share), Forecaster.of(best._predictor)

@@ -73,8 +73,10 @@ def evaluate(
     given = {"cluster": cluster, "time": time, "by": by, "query": query}
     given |= {"frequency_weights": frequency_weights, "sampling_weights": sampling_weights}
     roles, scores = check_units(parse_roles(given, source)), named_scores(score)
-    if "query" in roles and (clash := roles.keys() - {"query", "cluster", "time"}):
+    if "query" in roles and (clash := roles.keys() - {"query"}):
         raise SteelyardError(f"query= cannot be used with {min(clash)}=.")
+    if (group := roles.get("by")) and group.bare_column == "baseline":
+        raise SteelyardError("The result has a column 'baseline' of its own. Write by='I(baseline)'.")
     if ledger is not None and (by or query or training is not None or len(scores or ()) > 1):
         raise SteelyardError("A ledger tells one score and nothing else. Leave out by=, query=, training= and others.")
     if ledger is not None:
@@ -102,8 +104,8 @@ def evaluate(
             labelled = "multinomial" if isinstance(model, Mapping) else None
             known = GLM("", family=name)._family() if (name := family or labelled) else None
             target = driver.run(learn_target(table, expression, known, {}))
-            decided = isinstance(model, str) and (target.kind == "classes" or _is_text(model, source, table.schema))
-            target = replace(target, calibrated=not decided)
+            decided = isinstance(model, str) and (target.kind == "classes" or _is_label(model, source, table.schema))
+            target = replace(target, calibrated=False, decided=True) if decided and target.kind != "number" else target
         profile = model._insight.profile if isinstance(model, Fit) and model._insight else None
         if training is not None:
             profile = _profile(scan(training), forecaster, driver)
@@ -121,8 +123,8 @@ def _labels(roles: Mapping[str, Expression]) -> Intent:
     )
 
 
-def _is_text(column: str, source: Source, schema: Schema) -> bool:
-    return Expression.parse(column, source.columns, source.label).compile(schema).kind == "text"
+def _is_label(column: str, source: Source, schema: Schema) -> bool:
+    return Expression.parse(column, source.columns, source.label).compile(schema).kind in ("text", "boolean")
 
 
 def _forecaster(

@@ -1,7 +1,7 @@
 """A fitted GLM applied to new rows."""
 
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -31,6 +31,7 @@ class GLMPredictor(Scorer):
     state: State
     dispersion: float
     """NaN if nothing is known of a new outcome's spread."""
+    quantile: float | None = None
 
     kind: ClassVar[str] = "glm"
 
@@ -40,7 +41,9 @@ class GLMPredictor(Scorer):
 
     @property
     def target(self) -> Target | None:
-        return Target.of(self.outcome, self.state.family, self.roles) if self.outcome else None
+        if self.outcome is None:
+            return None
+        return replace(Target.of(self.outcome, self.state.family, self.roles), quantile=self.quantile)
 
     @property
     def intervals(self) -> tuple[str, ...]:
@@ -108,6 +111,7 @@ class GLMPredictor(Scorer):
             "coefficients": self.state.coefficients,
             "boundary": list(self.state.boundary.directions),
             "dispersion": np.array(self.dispersion),
+            "quantile": self.quantile,
         }
 
     @classmethod
@@ -117,4 +121,4 @@ class GLMPredictor(Scorer):
         family = family_from_record(record)
         boundary = Boundary(tuple(records.array(direction, shape) for direction in record["boundary"]))
         state = State(family, records.array(record["coefficients"], shape), boundary)
-        return cls(*common, state, float(record["dispersion"]))
+        return cls(*common, state, float(record["dispersion"]), record.get("quantile") and float(record["quantile"]))

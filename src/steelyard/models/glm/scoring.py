@@ -112,7 +112,7 @@ class Scorer(ABC):
     def _restored(record: dict[str, Any]) -> tuple[Design, Flags, Roles, Inputs, Variable | None]:
         design = records.design_from_record(record["design"])
         roles = {role: records.expression_from_record(saved) for role, saved in record["roles"].items()}
-        inputs = Inputs(dict(record["inputs"]["kinds"]), dict(record["inputs"]["orders"]))
+        inputs = Inputs.from_record(record["inputs"])
         used = columns_of([*(variable.expression for variable in design.columns.variables), *roles.values()])
         if not inputs.kinds.keys() >= set(used):
             raise ValueError("an input has no kind")

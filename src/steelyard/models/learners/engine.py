@@ -71,6 +71,8 @@ class Lesson:
     seed: int
     progress: Callable[[float | None], None]
     """Raises if the work is to stop."""
+    notes: list[str]
+    """For the trainer to add to."""
 
 
 class Engine(Protocol):

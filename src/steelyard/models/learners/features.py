@@ -19,7 +19,7 @@ from steelyard.design.survey import Survey, check_meant_as_factor
 from steelyard.design.variables import Levels, Variable, as_labels, level_type
 from steelyard.kernels.keys import ABSENT
 
-MOST_CODES, MOST_DUMMIES, MOST_WORDS = 5000, 50, 3000
+MOST_CODES, MOST_DUMMIES, MOST_WORDS = 5000, 200, 3000
 # Beyond so many spreads from zero, 32 bits would blur a column that is not shifted.
 _FAR = 100
 _LARGEST = 1e30
@@ -114,6 +114,18 @@ class Features:
         gaps = ~np.isfinite(numbers)
         lines[0], lines[1:] = np.clip(numbers, -_LARGEST, _LARGEST), gaps
         lines[0, gaps] = np.nan if self.coded else 0.0
+
+    def notes(self, sample: pl.DataFrame, schema: Schema) -> list[str]:
+        """On factors of which much is lost."""
+        found = []
+        for one in self.variables:
+            if one.levels and one.width == (MOST_CODES if self.coded else MOST_DUMMIES):
+                labels = Program([one.compile(schema)], [one.name])(sample)[0].drop_nulls()
+                share = np.mean(one.levels.find(labels) == ABSENT)
+                found.append(
+                    f"Only the {one.width:,} commonest levels of {one.name} are used; {share:.0%} of rows have others."
+                )
+        return found
 
     def by_variable(self, amounts: Floats) -> Floats:
         return np.add.reduceat(amounts, np.cumsum([0, *self.widths[:-1]]))

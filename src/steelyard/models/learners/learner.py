@@ -90,6 +90,8 @@ class Learner:
             raise SteelyardError("A learner is a name such as 'forest', or an estimator such as ExtraTreesRegressor().")
         if type(self.learner).__module__.startswith("lightgbm"):
             object.__setattr__(self, "options", boosting.options_of(self.learner) | dict(self.options))
+            if self.family is None and "Classifier" in type(self.learner).__name__:
+                object.__setattr__(self, "family", "multinomial")
             object.__setattr__(self, "learner", "boosting")
         if isinstance(self.learner, str):
             require_choice("learner", self.learner, NAMES)
@@ -112,7 +114,10 @@ class Learner:
         return self.name in NAMES[:2]
 
     def borrow(self) -> None:
-        borrowed("lightgbm" if self.boosts else "sklearn.base", f"The learner {quoted(self.name)}")
+        borrowed(
+            "lightgbm" if self.boosts else f"sklearn.{scikit.NAMED.get(self.name, ['base'])[0]}",
+            f"The learner {quoted(self.name)}",
+        )
 
     def _glm(self) -> GLM:
         if self.exposure is not None and self.family not in ("poisson", "tweedie", "negative_binomial"):
@@ -142,6 +147,7 @@ class LearnerRecipe(GLMRecipe):
         target = yield from learn_target(table, self.formula.outcome, family, self.roles)
         variables, held = self.formula.variables, held_table(sample, table.schema)
         features = yield from Features.learned(variables, held, sample, model.boosts)
+        notes = features.notes(sample, table.schema)
         del sample, held
         most, limit = self._most_rows(features, target.family.outputs, workspace)
         share, folds = min(most / rows, 1 / model.subsets), None
@@ -154,7 +160,7 @@ class LearnerRecipe(GLMRecipe):
             drawn = yield from drawing.between(subset * share, (subset + 1) * share)
             if rows > _SURVEY_ROWS:
                 return_freed_memory()
-            lesson = self._lesson(drawing, drawn, workspace)
+            lesson = self._lesson(drawing, drawn, workspace, notes)
             seconds = ((model.seconds or math.inf) - (time.monotonic() - started)) / (model.subsets - subset)
             engines.append((yield from self._trained(lesson, seconds, gatherer, workspace)))
             dropped, used = dropped + drawn.dropped, used + len(lesson.training) + len(lesson.held_out)
@@ -162,7 +168,7 @@ class LearnerRecipe(GLMRecipe):
         inputs = Inputs.of(table.schema, columns_of([*(one.expression for one in variables), *target.roles.values()]))
         members = [LearnedPredictor(target, features, engine, inputs) for engine in engines]
         predictor: Predictor = Blend(target, members, np.ones(len(members))) if members[1:] else members[0]
-        notes = [f"It is the mean of {model.subsets} fits, to disjoint random subsets."] * (model.subsets > 1)
+        notes += [f"It is the mean of {model.subsets} fits, to disjoint random subsets."] * (model.subsets > 1)
         if undrawn := rows - used - dropped.total():
             dropped["were not drawn"] = undrawn
             notes.append(f"It was trained on {counted(used, 'random row')}: as many as {limit}. subsets= uses more.")
@@ -177,7 +183,7 @@ class LearnerRecipe(GLMRecipe):
         practical = {"leaves": _MOST_LEAF_ROWS, **scikit.MOST_ROWS}.get(self.model.name, math.inf)
         return min((fitting, "memory_limit allows"), (practical, "this learner can take in good time"))
 
-    def _lesson(self, drawing: Drawing, drawn: Drawn, workspace: Workspace) -> Lesson:
+    def _lesson(self, drawing: Drawing, drawn: Drawn, workspace: Workspace, notes: list[str]) -> Lesson:
         training, held_out = Examples.joined(drawn.training), Examples.joined(drawn.held_out)
         if not len(training) + len(held_out):
             raise no_usable_rows(drawn.dropped, sum(drawing.table.part_rows))
@@ -186,7 +192,7 @@ class LearnerRecipe(GLMRecipe):
         if not np.ptp(training.y):
             raise SteelyardError(f"The outcome {quoted(self.outcome.text)} is the same in every row that was drawn.")
         progress = partial(workspace.progress, f"Training {self.model.name}")
-        return Lesson(drawing.target, drawing.features, training, held_out, drawing.seed, progress)
+        return Lesson(drawing.target, drawing.features, training, held_out, drawing.seed, progress, notes)
 
     def _trained(self, lesson: Lesson, seconds: float, gatherer: Gatherer, workspace: Workspace) -> Plan[Engine]:
         model = self.model

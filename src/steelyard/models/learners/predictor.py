@@ -69,4 +69,4 @@ class LearnedPredictor:
     def from_record(cls, record: dict[str, Any]) -> LearnedPredictor:
         features = Features.from_record(record["features"])
         engine = _ENGINES[record["library"]].from_record(record["engine"], sum(features.widths))
-        return cls(Target.from_record(record["target"]), features, engine, Inputs(**record["inputs"]))
+        return cls(Target.from_record(record["target"]), features, engine, Inputs.from_record(record["inputs"]))

@@ -28,6 +28,7 @@ NAMED: dict[str, tuple[str, str, str, dict[str, Any]]] = {
 MOST_ROWS = {"kernel-svm": 20_000, "neighbours": 100_000}
 """Beyond these, training or predicting takes minutes."""
 _STANDARDISED = ("kernel-svm", "neural-network")
+_KERNELS = "ConstantKernel DotProduct Matern Product RBF Sum WhiteKernel"
 # Beside scikit-learn's estimators and NumPy's arrays, which skops trusts itself. None of these calls what it holds.
 _TRUSTED = [
     *(f"sklearn.calibration.{name}" for name in ("_CalibratedClassifier", "_SigmoidCalibration")),
@@ -39,6 +40,12 @@ _TRUSTED = [
     ),
     *("sklearn.neighbors._kd_tree.KDTree", "sklearn.neighbors._ball_tree.BallTree", "sklearn.tree._tree.Tree"),
     "sklearn.ensemble._hist_gradient_boosting.predictor.TreePredictor",
+    *(f"sklearn.gaussian_process.kernels.{name}" for name in _KERNELS.split()),
+    *(f"sklearn.feature_selection._univariate_selection.{name}" for name in ("f_classif", "f_regression", "chi2")),
+    *(f"sklearn.model_selection._split.{name}" for name in ("KFold", "StratifiedKFold", "TimeSeriesSplit")),
+    *("sklearn.gaussian_process._gpc._BinaryGaussianProcessClassifierLaplace", "sklearn.utils._bunch.Bunch"),
+    *(f"scipy.interpolate._bsplines.{name}" for name in ("BSpline", "_BSpline")),
+    "sklearn._loss.loss.HalfTweedieLossIdentity",
     *("numpy.dtype", "scipy.sparse._csr.csr_matrix", "scipy.sparse._csr.csr_array"),
 ]
 
@@ -57,7 +64,9 @@ class Scikit:
 
     def lines(self, x: Array, target: Target) -> Floats:
         x, usual = _as_taken(self.estimator, x), self.usual[:, None]
-        if not hasattr(self.estimator, "predict_proba"):
+        if not hasattr(self.estimator, "predict_proba") and hasattr(self.estimator, "classes_"):
+            lines = target.perfect(self.estimator.predict(x).astype(float))
+        elif not hasattr(self.estimator, "predict_proba"):
             lines = np.reshape(self.estimator.predict(x), (1, -1)).astype(float) * self.scale + self.shift
             if target.family.name == "gaussian":
                 return lines
@@ -85,8 +94,8 @@ class Scikit:
             strangers = [str(error)]
         if strangers:
             raise SteelyardError(
-                f"This {name} cannot be saved, since loading its {listed(strangers)} could run code. Use only "
-                "scikit-learn's own classes in it, and no functions."
+                f"This {name} cannot be saved, since loading its {listed(strangers)} is not known to be safe, "
+                "and could run code. Leave that part out, or use the fit without saving it."
             )
         return vars(self) | {"estimator": np.frombuffer(content, np.uint8)}
 
@@ -126,15 +135,22 @@ def train(lesson: Lesson, learner: Any, options: Mapping[str, Any]) -> Scikit:
             f"{type(estimator).__name__} predicts {'labels' if classifies else 'numbers'}, but the outcome is "
             f"{'a number. If it is a label, give family=multinomial' if classifies else 'a label'}."
         )
-    weighs = borrowed("sklearn.utils.validation", "An estimator").has_fit_parameter(estimator, "sample_weight")
-    if classifies and not hasattr(estimator, "predict_proba"):
+    step, last = estimator.steps[-1] if hasattr(estimator, "steps") else (None, estimator)
+    weighs = borrowed("sklearn.utils.validation", "An estimator").has_fit_parameter(last, "sample_weight")
+    if classifies and hasattr(estimator, "decision_function") and not hasattr(estimator, "predict_proba"):
         calibration = borrowed("sklearn.calibration", "An estimator")
         estimator = calibration.CalibratedClassifierCV(estimator, cv=3, ensemble=False)
+        weighs = weighs and step is None
     y, weights = examples.rates
     usual = target.perfect(y) @ weights / len(y)
     if np.ptp(weights) and not weighs:
-        # Keeping each row with a chance in proportion to its weight has the same effect on average.
-        examples = examples.take(uniforms(stream(lesson.seed, "weights"), len(y)) * weights.max() < weights)
+        # Each row then comes its weight's number of times, give or take one.
+        places = np.arange(len(y)) + uniforms(stream(lesson.seed, "weights"), 1)
+        drawn = np.searchsorted(np.cumsum(weights), places).clip(max=len(y) - 1)
+        examples = examples.take(drawn)
+        lesson.notes.append(
+            f"It takes no weights, so rows were drawn by them: {len(np.unique(drawn)):,} distinct ones."
+        )
         y, weights = examples.rates[0], np.ones(len(examples))
     standardised = not classifies and isinstance(learner, str) and learner in _STANDARDISED
     shift, scale = (float(y.mean()), float(y.std()) or 1.0) if standardised else (0.0, 1.0)
@@ -143,9 +159,13 @@ def train(lesson: Lesson, learner: Any, options: Mapping[str, Any]) -> Scikit:
         estimator.fit(
             _as_taken(estimator, examples.x),
             y.astype(np.int64) if classifies else (y - shift) / scale,
-            **({"sample_weight": weights} if np.ptp(weights) else {}),
+            **({f"{step}__sample_weight" if step else "sample_weight": weights} if np.ptp(weights) else {}),
         )
     # The caller's threads each have a block to predict, and a sum in threads would vary in its last digit.
     if "n_jobs" in estimator.get_params(deep=False):
         estimator.set_params(n_jobs=None)
-    return Scikit(estimator, shift, scale, len(y), usual)
+    # A search is needed no more once it has found its best.
+    trained = Scikit(getattr(estimator, "best_estimator_", estimator), shift, scale, len(y), usual)
+    # One that cannot predict must fail now.
+    trained.lines(examples.blocks[0][:1], target)
+    return trained

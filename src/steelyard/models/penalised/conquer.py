@@ -38,11 +38,13 @@ from steelyard.solvers.penalty import ElasticNet, Quadratic
 from steelyard.sources.spool import frame_table
 from steelyard.summaries.gram import Gram
 from steelyard.summaries.partition import MOST_SHARDS, Store
+from steelyard.summaries.sample import sample_rows
 
 MOST_COLUMNS = 3000
 _SUBSETS, _ROWS_A_SUBSET, _SAMPLE_ROWS = 10, 5000, 10_000
 _ROWS_A_COEFFICIENT, _SAMPLE_EVENTS = 50, 20
 _MOST_THRESHOLDS = 40
+_CERTAIN = 1e-14
 _SHARES = np.geomspace(1, 1e-4, 60)
 
 
@@ -105,7 +107,7 @@ class _Report:
         layout = encoder.design.columns.layout
         self.gram, self.census = Gram(layout), Census(layout, family)
         self.votes, self.products, self.level = np.zeros(layout.width), np.zeros(layout.width), 0.0
-        self.pearson = 0.0
+        self.pearson, self.least_curvature = 0.0, np.inf
 
     def merge(self, other: Self) -> None:
         self.gram.merge(other.gram)
@@ -114,6 +116,7 @@ class _Report:
         self.products += other.products
         self.level += other.level
         self.pearson += other.pearson
+        self.least_curvature = min(self.least_curvature, other.least_curvature)
 
 
 @dataclass(frozen=True)
@@ -126,7 +129,8 @@ class _Recipe(GLMRecipe):
         columns, rows = Columns(tuple(variables), self.formula.terms), sum(table.part_rows)
         if (width := sum(columns.widths.values())) > MOST_COLUMNS:
             raise SteelyardError(f"SplitAndConquer takes up to {MOST_COLUMNS:,} columns, not {width:,}. Use sy.Lasso.")
-        count = self.options.subsets or max(min(rows // _ROWS_A_SUBSET, _SUBSETS), 2)
+        present = rows if self.options.subsets else (yield from sample_rows(table, self.columns[:1], 1))[1]
+        count = self.options.subsets or max(min(present // _ROWS_A_SUBSET, _SUBSETS), 2)
         if (self.options.votes or 0) > count:
             raise SteelyardError(f"votes={self.options.votes} is more than the {count:,} subsets.")
         encoder, centre = self.encoder(table, Design.unshifted(columns), outcome), np.zeros(columns.layout.width)
@@ -134,7 +138,7 @@ class _Recipe(GLMRecipe):
             encoder = replace(encoder, design=encoder.design.centred_on(glimpse.x, slots=False))
             centre[0] = glimpse.y.mean() * self.family.is_linear
         dealt, store = Dealt(replace(encoder, numbered=True), Folds(count, {}, table.schema, seed)), Store(workspace)
-        share = count * max(_SAMPLE_ROWS, _ROWS_A_COEFFICIENT * width) / max(rows, 1)
+        share = count * max(_SAMPLE_ROWS, _ROWS_A_COEFFICIENT * width) / max(present, 1)
         dealing = partial(Subsets, columns.layout, count, share, store)
         subsets = yield from summarise(dealt.view_once, dealing, "Dealing the rows")
         subsets.partition.flush()
@@ -182,7 +186,7 @@ class _Recipe(GLMRecipe):
             )
         assert found.gram and found.census
         report.gram, report.census, point = found.gram, found.census, found.probe.state.coefficients - centre
-        report.pearson = found.pearson
+        report.pearson, report.least_curvature = found.pearson, found.least_curvature
         report.products = found.gram.times(point) + found.gradient
         report.level = found.deviance + float(point @ (report.products + found.gradient))
         return report
@@ -202,6 +206,8 @@ class _Recipe(GLMRecipe):
         dispersion = (
             max(least, 1e-12 * found.deviance) / (census.rows - len(own)) if self.family.estimates_dispersion else 1
         )
+        if not dispersion > 0:
+            return chosen
         quadratic = Quadratic(gram.among(own) / census.weight)
         spreads = np.sqrt(np.maximum(quadratic.centred.diagonal(), 0) * census.weight / gram.diagonal[0])
         net = ElasticNet(np.append(0, np.where(spreads > 0, spreads, np.inf)[1:]), np.zeros(len(own)))
@@ -241,6 +247,11 @@ class _Recipe(GLMRecipe):
         scales = np.sqrt(np.maximum(gram.diagonal / gram.diagonal[0] - means**2, 0))[columns]
         how = f"{'as given' if given else 'chosen by BIC'}, from {count:,} subsets"
         notes, exact = self.notes(encoder, coefficients), self.family.is_linear
+        if self.family.name == "binomial" and report.least_curvature < _CERTAIN:
+            notes.append(
+                "Some fitted chances are all but 0 or 1. If terms predict the outcome perfectly, their estimates mean "
+                "nothing: sy.GLM names such terms."
+            )
         if not exact and census.stored_rows - census.cells[0, 1:].max() < _ROWS_A_COEFFICIENT * count * df[chosen]:
             notes.append("The subsets have too few rows or events for their quadratics to be true. Use sy.Lasso.")
         # Beyond least squares, the deviance is only that of the quadratics.

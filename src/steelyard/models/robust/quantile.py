@@ -1,9 +1,9 @@
 """`sy.Quantile`: its options, the rounds that find the exact solution, and the density that its errors need."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import partial
 from numbers import Real
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from scipy import special
@@ -94,16 +94,15 @@ class _Recipe(GLMRecipe):
         behind = census.rows / census.weight / fitting.squares.inverse.variances(search.basis)
         thin = search.encoder.design.columns.indicators & (behind * min(share, 1 - share) < _LEAST_IN_A_LEVEL)
         doubted = search.coefficients.columns if tied or few else np.flatnonzero(thin)
-        return (
-            yield from fitting.solution(
-                f"Quantile regression ({share:g})",
-                Factorisation(found.gram, fitting.search.active),
-                kernel.scores,
-                share * (1 - share) * census.weight / found.gram.diagonal[0] * census.rows / census.population,
-                statistics={"loss": found.loss, "df_resid": census.rows - rank},
-                doubts=dict.fromkeys(doubted.tolist(), _TIED if tied else _TOO_FEW),
-            )
+        solution: Any = yield from fitting.solution(
+            f"Quantile regression ({share:g})",
+            Factorisation(found.gram, fitting.search.active),
+            kernel.scores,
+            share * (1 - share) * census.weight / found.gram.diagonal[0] * census.rows / census.population,
+            statistics={"loss": found.loss, "df_resid": census.rows - rank},
+            doubts=dict.fromkeys(doubted.tolist(), _TIED if tied else _TOO_FEW),
         )
+        return replace(solution, predictor=replace(solution.predictor, quantile=share))
 
     def _solve(self, fitting: Fitting) -> Plan[tuple[Held, float]]:
         """Each round solves the held rows exactly, with the gradient that they miss added."""

@@ -11,12 +11,14 @@ import polars as pl
 
 from steelyard.contracts.arrays import Floats
 from steelyard.design import records
+from steelyard.design.dropping import no_usable_rows
 from steelyard.design.profile import Profile
 from steelyard.kernels.hashing import permutation, stream
 from steelyard.procedures.scoring.judging import Judge, degrees_of, error_of
 from steelyard.procedures.scoring.predicting import Predict
+from steelyard.procedures.scoring.scored import UNPREDICTED
 
-MOST_CURVES = 12
+MOST_CURVES, MOST_POINTS = 12, 30
 _MOST_ROWS, _LEAST_ROWS, _CURVE_ROWS, _PROBE_ROWS = 20_000, 200, 400, 1000
 # Few rows are shuffled several times, so that the luck of one shuffle matters little.
 _MOST_SHUFFLES, _SHUFFLED_ROWS = 5, 4000
@@ -45,7 +47,10 @@ class Insight:
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> Insight:
         profile = Profile.from_record(record["profile"])
-        curves = {name: records.array(at, (len(at), len(profile.columns[name].grid))) for name, at in record["curves"]}
+        curves = {
+            name: records.array(at, (len(at), len(profile.columns[name].grid[:MOST_POINTS])))
+            for name, at in record["curves"]
+        }
         losses, leaks = records.array(record["losses"], (3, len(record["columns"]))), dict(record["leaks"])
         return cls(
             profile, record["score"], int(record["rows"]), record["columns"], losses, curves, leaks, record["notes"]
@@ -75,18 +80,25 @@ def find_insight(
     judge: Judge,
     profile: Profile,
     columns: Sequence[str],
+    leaks: dict[str, float],
+    notes: list[str],
     seconds: float = np.inf,
-    **given: Any,
 ) -> Insight:
-    """`columns` are those to shuffle, of which the later are left out if time ends. `given` are leaks and notes."""
+    """`columns` are those to shuffle, of which the later are left out if time ends."""
     deadline, key = time.monotonic() + seconds, stream("shuffles")
     count = affordable_rows(predict, frame, len(columns), seconds)
     rows = permutation(key, frame.height)[:count]
+    intact_lines = predict(frame[rows])
+    if not (predicted := np.isfinite(intact_lines).all(0)).any():
+        raise no_usable_rows({UNPREDICTED: len(rows)}, len(rows))
+    if not predicted.all():
+        notes.append(f"{(~predicted).sum():,} of {len(rows):,} rows are left out: they {UNPREDICTED}.")
+    rows, intact_lines = rows[predicted], intact_lines[:, predicted]
     frame, sign, judge = frame[rows], judge.sign, judge.take(rows)
     shuffles = min(max(min(_SHUFFLED_ROWS, count) // len(rows), 1), _MOST_SHUFFLES)
     orders = [permutation(stream(key, turn), len(rows)) for turn in range(shuffles)]
     each = _with_each(predict, frame, (frame.get_column(name).gather(order) for name in columns for order in orders))
-    intact, losses = judge(predict(frame)), []
+    intact, losses = judge(intact_lines), []
     for found in batched(map(judge, each), shuffles, strict=True):
         marks = sign * (intact - np.mean(found, axis=0))
         losses.append((marks[0], error_of(marks), degrees_of(marks)))
@@ -97,8 +109,8 @@ def find_insight(
     names, curves = [columns[at] for at in order.tolist()], dict[str, Floats]()
     some = judge.take(np.arange(min(len(rows), _CURVE_ROWS, max(count // 10, _LEAST_ROWS // 4))))
     for name in names[:MOST_CURVES]:
-        if len(grid := profile.columns[name].grid) and not (curves and time.monotonic() > deadline):
+        if len(grid := profile.columns[name].grid[:MOST_POINTS]) and not (curves and time.monotonic() > deadline):
             levels = (grid.new_from_index(at, len(some.y)) for at in range(len(grid)))
             filled = map(some.filled, _with_each(predict, frame[: len(some.y)], levels))
             curves[name] = np.array([np.average(one, 1, some.weights) for one in filled]).T.copy()
-    return Insight(profile, judge.score.name, len(rows), names, lines[:, order].copy(), curves, **given)
+    return Insight(profile, judge.score.name, len(rows), names, lines[:, order].copy(), curves, leaks, notes)

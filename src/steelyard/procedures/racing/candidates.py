@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import polars as pl
+
 from steelyard.contracts.errors import SteelyardError, quoted, require_choice
-from steelyard.contracts.source import Source
 from steelyard.design.rows import Roles
 from steelyard.models.classes.generative import LDA, NaiveBayes
 from steelyard.models.contract import Model, Recipe
@@ -14,6 +15,8 @@ from steelyard.models.learners.learner import NAMES, Learner
 from steelyard.models.penalised.choosing import Choosing
 from steelyard.models.smooth.loess import Loess
 from steelyard.models.statistics.estimators import is_estimator
+from steelyard.sources.opened import Opened
+from steelyard.sources.spool import frame_table
 
 MOST_CANDIDATES = 1000
 BASELINE, STACK = "baseline", "stack"
@@ -44,32 +47,13 @@ class Candidate:
         return LADDER.index(self.rung), self.terms
 
 
-@dataclass(frozen=True)
-class Naming(Source):
-    """The columns of a source, for formulas to be read against. It is never opened."""
-
-    names: tuple[str, ...]
-    shown: str
-
-    @property
-    def label(self) -> str:
-        return self.shown
-
-    @property
-    def columns(self) -> Sequence[str]:
-        return self.names
-
-    def open(self, *arguments: Any, **options: Any) -> Any:
-        raise NotImplementedError
-
-
 def recipe_of(candidate: Candidate, roles: Roles) -> Recipe:
     """Of the verb's roles, a model gets only the weights. One that cross-validates is told the split by itself."""
     assert candidate.model
     weights = {role: roles[role] for role in ("sampling_weights",) if role in roles}
     if weights.keys() - set(candidate.model.capabilities.weights):
         raise SteelyardError(f"{type(candidate.model).__name__} does not take sampling_weights=.")
-    return candidate.model.recipe(Naming(candidate.columns, "the data"), weights)
+    return candidate.model.recipe(Opened(frame_table(pl.DataFrame()), "the data", candidate.columns), weights)
 
 
 def entered(name: str, model: Model, columns: Sequence[str], hidden: Sequence[str], roles: Roles) -> Candidate:

@@ -33,7 +33,8 @@ class Choice:
         criticals = _critical_values(marks * sign, gaps <= _CONTENDING * errors, confidence)
         # A model with a few wild predictions differs from every other by a wide interval. That is no merit.
         steady = np.fmin(errors, np.sqrt(2) * error_of(marks[0]) or np.inf)
-        level = [at for at in range(len(entries)) if not gaps[at] > criticals[at] * steady[at]]
+        firsts = {entry.candidate.rank: at for at, entry in reversed(list(enumerate(entries)))}
+        level = [at for at in firsts.values() if not gaps[at] > criticals[at] * steady[at]]
         chosen = min(level, key=lambda at: (entries[at].candidate.rank, at))
         gap, error = gaps[chosen], errors[chosen]
         loss = gap

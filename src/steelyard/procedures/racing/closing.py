@@ -61,7 +61,7 @@ def explain(racing: Racing, entry: Entry, strengths: dict[str, float], prose: se
     leaks = {name: strengths[name] for name in names if strengths.get(name, 0) >= LEAK}
     profile = Profile.of(training, prose.union(*(one.prose for one in forecasters)))
     seconds, notes = _EXPLAINING * racing.goals.seconds, ["It is from the validation rows, before the refit."]
-    found = find_insight(predict, frame, trainer.judge, profile, shuffled, seconds, leaks=leaks, notes=notes)
+    found = find_insight(predict, frame, trainer.judge, profile, shuffled, leaks, notes, seconds)
     if len(found.columns) < len(names):
         notes.append(f"Only {len(found.columns):,} of {len(names):,} columns were shuffled. explain(data) does all.")
     return found

@@ -20,7 +20,7 @@ from steelyard.procedures.scoring.judging import blocks_of
 from steelyard.sources.opened import held_table
 from steelyard.summaries.sample import Frames, picked
 
-FOLDS, SMALL, LEAST_ROWS = 5, 20_000, 30
+FOLDS, SMALL, LEAST_ROWS = 5, 20_000, 20
 _VALIDATION, _MOST_VALIDATION, _LEAST_HELD = 0.2, 100_000, 2000
 # Every trial predicts them all.
 _VALIDATION_A_SECOND = 500
@@ -55,12 +55,9 @@ class Division:
         return self.target.reader(self.table.schema), weigher(self.roles, self.table.schema)
 
     def places(self, frame: pl.DataFrame) -> Floats:
-        """NaN also for a row without an outcome or a weight; but the test rows' are not looked at."""
-        places = self.parts(frame)
-        others = np.flatnonzero(places < TEST_FROM)
-        (read, weigh), rows = self._readers, frame[list(self.columns)][others]
-        places[others[np.isnan(read(rows)[0]) | (weigh(rows) == 0)]] = np.nan
-        return places
+        """NaN also for a row without an outcome or a weight."""
+        read, weigh = self._readers
+        return np.where(np.isnan(read(frame)[0]) | (weigh(frame) == 0), np.nan, self.parts(frame))
 
     def count(self) -> Plan[list[int]]:
         """The usable rows outside the test part, the test rows, and the rest."""
@@ -90,9 +87,10 @@ class Held:
         """`room` is in bytes, and `seconds` the time limit."""
         rows, test_rows, unusable = yield from division.count()
         if rows < LEAST_ROWS or not test_rows:
+            hint = " That takes at least five groups or distinct times." * bool(division.parts.places.roles)
             raise SteelyardError(
-                f"The split leaves {rows:,} usable rows to learn from and {test_rows:,} to test on. It needs at least "
-                f"{LEAST_ROWS} and one, and so at least five groups or distinct times."
+                f"The split leaves {rows:,} usable rows to learn from and {test_rows:,} to test on, but needs "
+                f"{LEAST_ROWS} and one.{hint} Leave out rows without an outcome with where=."
             )
         table, columns = division.table, tuple(dict.fromkeys([*names, *division.columns]))
         first = yield from peek(View(table, columns, lambda frame: frame))

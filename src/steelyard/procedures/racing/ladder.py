@@ -17,12 +17,14 @@ from steelyard.design.survey import check_meant_as_factor
 from steelyard.design.variables import Variable, as_labels
 from steelyard.models.classes.generative import NaiveBayes
 from steelyard.models.contract import Model
+from steelyard.models.glm.classes import ClassLoss
+from steelyard.models.glm.families import Binomial
 from steelyard.models.glm.model import GLM
 from steelyard.models.learners.boosting import DEFAULTS
 from steelyard.models.learners.learner import Learner
 from steelyard.models.penalised.lasso import Lasso
 from steelyard.models.target import Target
-from steelyard.procedures.racing.candidates import BASELINE, STACK, Candidate, entered
+from steelyard.procedures.racing.candidates import BASELINE, STACK, Candidate, entered, recipe_of
 
 _MOST_LEVELS, _MOST_PLAIN_LEVELS, _MOST_WIDTH, _ROWS_A_COLUMN = 200, 30, 1500, 3
 _LEAST_DISTINCT, _MOST_SMOOTHS = 10, 25
@@ -143,7 +145,12 @@ class Ladder:
         """A term is left out if `spell` gives None for any of its variables."""
         own = [None if term.kind == "unusable" else spell(term) for term in self._terms]
         same = own == [spelled_term(term.variable) for term in self._terms]
-        if same and () in self.formula.terms and (crossing or max(map(len, self.formula.terms)) < 2):
+        if (
+            same
+            and not self.hidden
+            and () in self.formula.terms
+            and (crossing or max(map(len, self.formula.terms)) < 2)
+        ):
             return self.text
         crossed = [[own[at] and self._terms[at].plain() for at in term] for term in self.formula.terms if term[1:]]
         alone = [own[at] for at in range(len(own)) if (at,) in self.formula.terms or not crossing]
@@ -213,7 +220,13 @@ class Ladder:
         return options | {"learning_rate": _BOLDER * (DEFAULTS | options)["learning_rate"]}
 
     def enter(self, name: str, model: Model) -> Candidate:
-        return entered(name, model, self.columns, self.hidden, self.roles)
+        candidate, own = entered(name, model, self.columns, self.hidden, self.roles), self.target.kind
+        recipe: Any = recipe_of(candidate, self.roles)
+        guesses = isinstance(model, Learner) and model.family is None
+        if not guesses and isinstance(recipe.family, Binomial | ClassLoss) == (own == "number"):
+            wanted = "a number" if own == "number" else "a label"
+            raise SteelyardError(f"the outcome is {wanted}, which its family, {recipe.family.name}, does not suit")
+        return candidate
 
     def candidates(self, name: str, rung: str) -> Iterator[Candidate]:
         if rung in (BASELINE, STACK):

@@ -88,10 +88,6 @@ class Racing:
         if not np.isfinite(baseline.marks[0]):
             self.entries[0].trials, self.entries[0].ended = [], "its score is undefined"
         self.entries += [Entry(one, float(GROWTH) ** -steps, ended=None if one.model else "") for one in candidates]
-        # Importing a library takes longer than a first trial, and would spoil the forecasts.
-        for model in (one.model for one in candidates if isinstance(one.model, Learner)):
-            with suppress(MissingExtra):
-                model.borrow()
         while going := [entry for entry in self.entries if entry.ended is None]:
             self._advance(min(going, key=self._cost_after))
             self._drop_hopeless()
@@ -99,7 +95,10 @@ class Racing:
     def _cost_after(self, entry: Entry) -> float:
         if not self.timed:
             return entry.share
-        return entry.spent + entry.fitting_seconds(entry.share) if entry.trials else entry.share - 2
+        if entry.trials:
+            return entry.spent + entry.fitting_seconds(entry.share)
+        # Everyone has a first trial before anyone has a second.
+        return entry.share - 2
 
     def _advance(self, entry: Entry) -> None:
         seconds = self.left
@@ -111,7 +110,14 @@ class Racing:
                 return
             entry.share = share
         elif self.timed:
-            seconds = min(seconds, _FIRST_TRIAL * self.goals.seconds + 1)
+            if seconds > 0 and isinstance(model := entry.candidate.model, Learner):
+                # Importing a library takes longer than a first trial, and would spoil the forecasts.
+                with suppress(MissingExtra):
+                    model.borrow()
+            seconds = min(self.left, _FIRST_TRIAL * self.goals.seconds + 1)
+            # As `fit` does, it waits past the limit for one first result.
+            if not any(other.spent for other in self.entries) and not isinstance(entry.candidate.model, Learner):
+                seconds = math.inf
         self.attempt(entry, seconds)
         if entry.ended is None:
             entry.ended, entry.share = "" if entry.share >= 1 else None, min(GROWTH * entry.share, 1.0)
@@ -136,6 +142,7 @@ class Racing:
             own = isinstance(error, SteelyardError)
             if isinstance(error, MissingExtra) or entry.trials or entry.share >= 1:
                 entry.ended = f"failed: {error}" if own else f"failed: {type(error).__name__}: {first_line(error)}"
+                entry.trials, entry.fits, entry.lines = [], [], None
         entry.spent += time.monotonic() - started
 
     def _drop_hopeless(self) -> None:

@@ -66,6 +66,8 @@ class Trial:
 class Trainer:
     held: Held
     judge: Judge
+    constant: Floats
+    """The baseline's lines for an exposure of one."""
     roles: Roles
     resources: Resources
     seed: int

@@ -8,7 +8,7 @@ import polars as pl
 
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.plan import Plan, summarise
-from steelyard.procedures.scoring.scored import WEIGHT, Scored
+from steelyard.procedures.scoring.scored import EXPOSURE, WEIGHT, Scored
 from steelyard.summaries.sample import sample_rows
 
 _BINS, _SAMPLE_ROWS, _LEAST_ROWS = 500, 50_000, 5
@@ -30,7 +30,7 @@ class _Sums:
 
 @dataclass(frozen=True, eq=False)
 class Bins:
-    """With several classes, the prediction is the likeliest one's chance, and the outcome whether it was right."""
+    """Of rates, weighted by any exposure. With classes, of the likeliest one's chance and whether it was right."""
 
     sums: Floats
     """By rising prediction: the weight; and the weighted prediction, outcome, squared residual and weight."""
@@ -41,7 +41,8 @@ class Bins:
             rows, weights = scored.outcomes(frame), frame.get_column(WEIGHT).to_numpy()
             if scored.target.kind == "classes":
                 return (rows.lines.argmax(0) == rows.y) * 1.0, rows.lines.max(0), weights
-            return rows.y, rows.lines[0], weights
+            exposure = frame.get_column(EXPOSURE).to_numpy()
+            return rows.y / exposure, rows.lines[0] / exposure, weights * exposure
 
         sample, _ = yield from sample_rows(scored.table, scored.own_columns, _SAMPLE_ROWS)
         count = max(min(_BINS, sample.height // _LEAST_ROWS), 1)

@@ -8,9 +8,9 @@ import numpy as np
 import polars as pl
 
 from steelyard.contracts.arrays import Floats
-from steelyard.contracts.plan import Plan
+from steelyard.contracts.plan import Plan, summarise
 from steelyard.contracts.source import POSITION
-from steelyard.design.rows import Roles
+from steelyard.design.rows import Roles, weigher
 from steelyard.procedures.findings import LEAST_UNITS
 from steelyard.procedures.scoring.judging import TIME_BLOCKS
 from steelyard.procedures.scoring.scored import Scored
@@ -18,6 +18,7 @@ from steelyard.procedures.scoring.scores import DERIVED, Score
 from steelyard.procedures.scoring.units import Places
 from steelyard.sources.opened import Extended
 from steelyard.sources.table import PieceTable
+from steelyard.summaries.moments import Moments
 from steelyard.summaries.quantiles import quantiles
 
 BLOCK = "__steelyard_block__"
@@ -34,23 +35,28 @@ class Derivation:
     scored: Scored
     threshold: float
     """The least prediction that is among the k highest."""
+    k: int
     times: Places | None
 
     @classmethod
-    def learned(cls, scored: Scored, roles: Roles, k: int | None, seed: int) -> Plan[Derivation]:
+    def learned(cls, scored: Scored, roles: Roles, at_k: bool, k: int | None, seed: int) -> Plan[Derivation]:
+        counts = weigher({role: roles[role] for role in ("frequency_weights",) if role in roles}, scored.table.schema)
+
         def predictions(frame: pl.DataFrame) -> tuple[Floats, Floats]:
-            return scored.outcomes(frame).lines[0], np.ones(frame.height)
+            return scored.outcomes(frame).lines[0], counts(frame)
 
         threshold, times = -np.inf, None
-        if k and k < scored.rows:
+        view = scored.view(predictions, scored.structure.columns)
+        rows = (yield from summarise(view, Moments, "Counting rows")).weight if at_k else 0
+        if (k := int(min(k or max(rows // 10, 1), rows))) < rows:
             # Midway to the next, so that rounding cannot move it past either.
-            (threshold,) = yield from quantiles(scored.view(predictions), [1 - (k - 0.5) / (scored.rows - 1)])
+            (threshold,) = yield from quantiles(view, [1 - (k - 0.5) / (rows - 1)])
         if "time" in roles:
             times = yield from Places.learned(scored.table, roles, seed)
             assert times.edges is not None
             ranks = sum(np.searchsorted(times.edges, times.edges, side) for side in ("left", "right"))
             times = times if len(np.unique(TIME_BLOCKS * ranks // (2 * len(times.edges) + 1))) >= LEAST_UNITS else None
-        return cls(scored, threshold, times)
+        return cls(scored, threshold, k, times)
 
     @property
     def blocked(self) -> bool:
@@ -58,8 +64,7 @@ class Derivation:
 
     def chance(self, score: Score) -> float | None:
         """What the baseline scores, where it need not be estimated along with the model's score."""
-        assert score.statistic
-        return float(self.scored.constant[0]) if "_hit" in score.statistic.columns else score.chance
+        return float(self.scored.constant[0, 0]) if score.at_k else score.chance
 
     def table(self, scores: Sequence[Score]) -> PieceTable:
         recipes = {

@@ -59,6 +59,10 @@ class Judge:
     weights: Floats | None
     buckets: Codes
 
+    def __post_init__(self) -> None:
+        if self.score.at_k:
+            raise SteelyardError("precision_at_k is for a plain evaluate. Use average_precision, which ranks too.")
+
     def __call__(self, lines: Floats) -> Floats:
         """A row without a prediction is given the baseline's."""
         rows = Outcomes(self.target, self.y, self.filled(lines), self.baseline)

@@ -39,7 +39,7 @@ def read_ledger(path: str | os.PathLike[str], inputs: Sequence[str | Path]) -> d
     try:
         ledger = record["ledger"]
         records.array(ledger["marks"], ledger["marks"].shape[:1])
-        return {name: ledger[name] for name in ("holdout", "score", "marks", "entries")}
+        return {name: ledger[name] for name in ("holdout", "score", "probe", "marks", "entries")}
     except Exception as error:
         raise damaged(file, error, "ledger") from error
 
@@ -53,16 +53,23 @@ def submit(
     marks, holdout, score = judge(lines), digest.hexdigest(), judge.score.name
     if not np.isfinite(marks).all():
         raise SteelyardError(f"The score {quoted(score)} or its error is undefined here, so nothing was recorded.")
-    improved, entries = True, []
+    # Two functions may share a name, but hardly what they make of the same predictions.
+    improved, entries, probe = True, [], judge(np.roll(judge.target.perfect(judge.y), 1, axis=1))[:1]
     if ledger := read_ledger(path, inputs):
-        if ledger["score"] != score:
-            raise SteelyardError(f"The ledger {path} is for the score {quoted(ledger['score'])}. Give that one.")
         if ledger["holdout"] != holdout:
             raise SteelyardError(f"The ledger {path} is for other rows, or another split or seed. Name a new ledger.")
+        if ledger["score"] != score or not np.allclose(ledger["probe"], probe, equal_nan=True):
+            raise SteelyardError(
+                f"The ledger {path} is for another score, named {quoted(ledger['score'])}. Give that one."
+            )
         gain, entries = judge.sign * (marks - ledger["marks"]), ledger["entries"]
         improved = bool(gain[0] > error_of(gain))
         marks = marks if improved else ledger["marks"]
     when = datetime.now(UTC).isoformat(timespec="seconds")
     entries.append({"model": name, "time": when, "score": float(marks[0]), "improved": improved})
-    write_archive({"ledger": {"holdout": holdout, "score": score, "marks": marks, "entries": entries}}, path, inputs)
+    write_archive(
+        {"ledger": {"holdout": holdout, "score": score, "probe": probe, "marks": marks, "entries": entries}},
+        path,
+        inputs,
+    )
     return Standing(marks, entries)

@@ -22,6 +22,7 @@ from steelyard.models.contract import Forecast, Predictor
 from steelyard.models.target import Target
 
 _PLAIN = Forecast(None, 0.95, "null")
+_ROUNDED = 0.03
 _TASK_ROWS, _FEW_ROWS = 8000, 2000
 
 Predict = Callable[[pl.DataFrame], Floats]
@@ -84,6 +85,10 @@ def _from_columns(given: dict[object, Expression], schema: Schema, target: Targe
 
     def predict(frame: pl.DataFrame) -> Floats:
         found = program(frame)
+        if None not in given and (odd := np.abs((sums := np.sum(found, axis=0)) - 1) > _ROUNDED).any():
+            raise SteelyardError(
+                f"The chances of the labels must add up to one, but in a row they make {sums[odd][0]:g}."
+            )
         return target.lines(pl.DataFrame(dict(zip(names, found[:1] * (len(names) > 1) + found, strict=True)))[order])
 
     return predict

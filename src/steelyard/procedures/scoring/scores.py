@@ -20,6 +20,8 @@ from steelyard.models.target import Target
 PUBLIC = ("outcome", "prediction", "probability", "baseline")
 """What a statistic may name, besides the data's columns."""
 DERIVED = (*PUBLIC, "_deviance", "_correct", "_cost", "_hit")
+SHARES = ("auc", "accuracy", "average_precision", "f1")
+"""The named scores that lie between 0 and 1."""
 RANKING = ("precision_at_k", "ndcg")
 
 
@@ -73,6 +75,11 @@ class Score:
         """Of the data."""
         return [name for name in self.statistic.columns if name not in DERIVED] if self.statistic else []
 
+    @property
+    def at_k(self) -> bool:
+        """Whether it rests on which rows have the highest predictions."""
+        return self.statistic is not None and "_hit" in self.statistic.columns
+
     def text(self, prefix: str) -> str:
         """With the derived columns under other names."""
         assert self.statistic
@@ -109,20 +116,26 @@ NAMED: dict[str, tuple[str, tuple[str, ...], float | None]] = {
     "auc": ("auc(outcome, prediction)", ("event", "ranks"), 0.5),
     "log_loss": ("mean(_deviance) / 2", ("event", "classes"), None),
     "brier": (_SQUARES, ("event",), None),
-    "accuracy": ("proportion(_correct)", ("event", "classes", "labels"), None),
+    "accuracy": ("proportion(_correct)", ("event", "classes", "labels", "decisions"), None),
     "average_precision": ("average_precision(outcome, prediction)", ("event", "ranks"), None),
-    "f1": ("f1(outcome, prediction > 0.5)", ("event",), None),
-    "precision_at_k": ("mean(_hit)", ("event", "ranks"), None),
+    "f1": ("f1(outcome, prediction > 0.5)", ("event", "decisions"), None),
+    "precision_at_k": ("proportion(_hit)", ("event", "ranks"), None),
     "rmse": ("rmse(outcome, prediction)", ("number", "event"), None),
     "mae": ("mean(abs(outcome - prediction))", ("number",), None),
     "r_squared": (f"1 - {_SQUARES} / mean((outcome - baseline) ** 2)", ("number",), 0.0),
     "deviance": ("mean(_deviance)", ("number", "event", "classes"), None),
+    "pinball": ("mean(_deviance)", ("quantile",), None),
+    "share_below": ("proportion(outcome <= prediction)", ("quantile",), None),
 }
 _ALIASES = {"roc_auc": "auc", "logloss": "log_loss", "r2": "r_squared"}
 _KINDS = {"ranks": "an event, from predictions that are not chances", "labels": "classes, without their chances"}
 
 
 def _kind(target: Target, fractions: bool) -> str:
+    if target.quantile is not None:
+        return "quantile"
+    if target.decided:
+        return "decisions" if target.kind == "event" else "labels"
     if fractions and target.kind == "event":
         return "number"
     return target.kind if target.calibrated else {"event": "ranks", "classes": "labels"}.get(target.kind, target.kind)
@@ -135,7 +148,7 @@ def usual_scores(target: Target, fractions: bool = False) -> list[str]:
 def main_score(target: Target, fractions: bool = False) -> str:
     """One that only the true mean or chances can make best, where there is such."""
     usual = usual_scores(target, fractions)
-    preferred = ("log_loss", "rmse" if target.family.name == "gaussian" else "deviance", "auc", "accuracy")
+    preferred = ("log_loss", "rmse" if target.family.name == "gaussian" else "deviance", "pinball", "auc", "accuracy")
     return next(name for name in preferred if name in usual)
 
 

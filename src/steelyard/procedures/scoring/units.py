@@ -77,6 +77,6 @@ class Places:
 
 
 def check_units(roles: Roles) -> Roles:
-    if "time" in roles and (clash := roles.keys() & {"cluster", "query"}):
-        raise SteelyardError(f"Give time= or {min(clash)}=, not both.")
+    if "time" in roles and "cluster" in roles:
+        raise SteelyardError("Give time= or cluster=, not both.")
     return roles
