@@ -50,6 +50,8 @@ _ALIASES = {
 _OBJECTIVES = {"gaussian": "l2", "binomial": "binary", "negative_binomial": "poisson", "multinomial": "multiclass"}
 # It stops once the held-out loss has not fallen over trees whose learning rates add up to this.
 _PATIENCE = 2.5
+# With less to do, its threads mostly spin waiting for each other, which on a busy machine takes many times as long.
+_VALUES_A_THREAD = 300_000
 
 
 def checked_options(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,6 +110,7 @@ def boost(lesson: Lesson, options: Mapping[str, Any], seconds: float = math.inf)
     lightgbm, family, deadline = borrowed("lightgbm", "Boosting"), lesson.target.family, time.monotonic() + seconds
     settings = DEFAULTS | dict(options)
     most, fractions = settings.pop("num_iterations", MOST_TREES), (lesson.training.y % 1).any()
+    values = sum(block.size for block in lesson.training.blocks)
     settings |= {
         "objective": "cross_entropy"
         if fractions and family.name == "binomial"
@@ -115,7 +118,7 @@ def boost(lesson: Lesson, options: Mapping[str, Any], seconds: float = math.inf)
         "num_class": family.outputs,
         "tweedie_variance_power": family.power if isinstance(family, Tweedie) else 1.5,
         "seed": lesson.seed % 2**31,
-        "num_threads": pl.thread_pool_size(),
+        "num_threads": int(np.clip(values // _VALUES_A_THREAD, 1, pl.thread_pool_size())),
         "deterministic": True,
         "force_col_wise": True,
         "verbosity": -1,
