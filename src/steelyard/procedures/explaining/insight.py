@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import batched
 from typing import Any
 
@@ -74,6 +74,16 @@ def affordable_rows(predict: Predict, frame: pl.DataFrame, columns: int, seconds
     return max(most, _LEAST_ROWS)
 
 
+def _loss(marks: Floats) -> tuple[float, float, float]:
+    """From marks by shuffle, with the buckets first of the rows that got a value and then of those that gave it.
+
+    A row counts in both parts, so they are added; the noise of single pairs is then in twice, and comes off once.
+    """
+    receiving = marks[:, 0].mean(0)
+    variance = error_of(marks.sum(1).mean(0)) ** 2 - np.mean(error_of(marks[:, 0]) ** 2) / len(marks)
+    return receiving[0], float(np.sqrt(np.maximum(variance, error_of(receiving) ** 2))), float(degrees_of(receiving))
+
+
 def find_insight(
     predict: Predict,
     frame: pl.DataFrame,
@@ -98,10 +108,11 @@ def find_insight(
     shuffles = min(max(min(_SHUFFLED_ROWS, count) // len(rows), 1), _MOST_SHUFFLES)
     orders = [permutation(stream(key, turn), len(rows)) for turn in range(shuffles)]
     each = _with_each(predict, frame, (frame.get_column(name).gather(order) for name in columns for order in orders))
-    intact, losses = judge(intact_lines), []
-    for found in batched(map(judge, each), shuffles, strict=True):
-        marks = sign * (intact - np.mean(found, axis=0))
-        losses.append((marks[0], error_of(marks), degrees_of(marks)))
+    judges = [(judge, replace(judge, buckets=judge.buckets[order])) for order in orders]
+    intact, losses = [[one(intact_lines) for one in pair] for pair in judges], []
+    for found in batched(each, shuffles, strict=True):
+        shuffled = [[one(lines) for one in pair] for pair, lines in zip(judges, found, strict=True)]
+        losses.append(_loss(sign * (np.array(intact) - np.array(shuffled))))
         if time.monotonic() > deadline:
             break
     lines = np.array(losses, float).reshape(-1, 3).T
