@@ -84,6 +84,9 @@ def flaml(job, path, seconds, copies):
     rows = pl.read_parquet(path).filter(learning)
     rows = rows.sort(column) if column else rows
     settings = {"task": "classification", "metric": "log_loss", "split_type": "time" if column else "auto"}
+    if rows.height > 1_000_000:
+        # By default it would spend the whole limit on preparing so many rows.
+        rows, settings = rows.cast({pl.Float64: pl.Float32}), settings | {"skip_transform": True, "split_ratio": 0.01}
     automl.fit(features(rows, True), rows["y"].to_numpy(), time_budget=seconds, verbose=0, seed=0, **settings)
     found = {"seconds": time.perf_counter() - start, "peak": peak_bytes(), "model": automl.best_estimator}
     return found, lambda new: automl.predict_proba(features(new))[:, 1]
@@ -128,19 +131,26 @@ def measure(key, path, seconds, theirs):
 
 
 def main():
+    """Rows are kept beside the data, so that some jobs can be run again alone."""
     folder, keys = data_folder(__doc__, JOBS)
-    rows, more = [], ""
+    kept = folder / "compare.json"
+    rows = json.loads(kept.read_text()) if keys and kept.exists() else {}
     for key in keys or JOBS:
-        path = write(key, folder)
+        path, rows[key] = write(key, folder), []
         for limits in [(FLAML_SECONDS // 2 - 5, FLAML_SECONDS)] if key == "large" else [(10, 10), (60, 60)]:
-            rows.append(measure(key, path, *limits))
-            print(*rows[-1], sep="  ", flush=True)
+            rows[key].append(measure(key, path, *limits))
+            print(*rows[key][-1], sep="  ", flush=True)
         if key == "large":
             grown = in_own_process("benchmarks.compare", "steelyard", key, path, 60, 10, seconds=600)
-            print(more := f"On ten times those rows, with 60 s and the default 1 GB: {cell(grown)}.")
-    if not keys:
+            rows["grown"] = f"On ten times those rows, with 60 s and the default 1 GB: {cell(grown)}."
+        kept.write_text(json.dumps(rows))
+    if rows.keys() >= JOBS.keys():
         header = ["job", "limit", "steelyard", "FLAML", "ours less theirs", "target"]
-        publish("docs/benchmarks.md", "compare", f"{table(header, rows)}\n\n{more}")
+        publish(
+            "docs/benchmarks.md",
+            "compare",
+            f"{table(header, [row for key in JOBS for row in rows[key]])}\n\n{rows['grown']}",
+        )
 
 
 if __name__ == "__main__":

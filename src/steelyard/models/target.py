@@ -151,6 +151,8 @@ class Target:
             return (y - lines[0]) ** 2
         if self.kind == "event":
             chance = np.clip(lines[0], LEAST_CHANCE, 1 - LEAST_CHANCE)
+            if (y * y == y).all():
+                return -2 * np.log(np.where(y > 0, chance, 1 - chance))
             return 2 * (special.rel_entr(y, chance) + special.rel_entr(1 - y, 1 - chance))
         forward, least = self.family.link.forward, 1e-100
         fitted, best = (self.family.terms(y, forward(np.maximum(mean, least))).deviance for mean in (lines[0], y))

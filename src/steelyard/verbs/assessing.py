@@ -38,6 +38,7 @@ from steelyard.verbs.estimate import estimate
 
 DRIFT_ROWS = 50_000
 _FUNCTION_ROWS, _LEDGER_ROWS, _QUERY_K = 200_000, 1_000_000, 10
+_SORTING = ("auc", "average_precision")
 _PLOTS = {"event": ("calibration", "roc", "lift", "residuals"), "number": ("calibration", "residuals", "lift")}
 
 Scores = Mapping[str | int, Any] | None
@@ -129,9 +130,11 @@ class Assessment:
         plans = [Derivation.learned(scored, self.roles, at_k, k, self.seed), Bins.of(scored)]
         derivation, bins = self.driver.run(together(plans))
         tables, notes = [], [FEW_TIMES] * ("time" in self.roles and not derivation.blocked)
-        if statistics := [score for score in parsed if score.statistic]:
-            tables.append(self._of_statistics(statistics, derivation))
-            notes += [f"precision_at_k is of the {derivation.k:,} highest predictions, and any that tie."] * at_k
+        # Sorting takes several passes, in which the other scores' columns need not be computed.
+        for sorts in (False, True):
+            statistics = [s for s in parsed if s.statistic and (s.name in _SORTING and not grouped) == sorts]
+            tables += [self._of_statistics(statistics, derivation)] if statistics else []
+        notes += [f"precision_at_k is of the {derivation.k:,} highest predictions, and any that tie."] * at_k
         if functions := [score for score in parsed if score.function]:
             tables.append(self._of_functions(functions, scored, notes))
         if ranked and query:

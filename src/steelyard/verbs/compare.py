@@ -99,8 +99,8 @@ def compare(
     if isinstance(known, NegativeBinomial):
         raise SteelyardError("Candidates must share one deviance, so use family='poisson' for counts.")
     call = _Call.checked(formula, source, roles, split, named, score)
-    read, notes = affordable(source, len(call.columns), goals, seed)
     with driving(Resources(memory_limit)) as driver:
+        read, notes = affordable(source, len(call.columns), goals, driver.workspace.memory_limit, seed)
         racing, ladder, strengths = call.set_up(read, known, goals, driver, seed)
         wanted = named or {name: name for name in ladder.usual}
         racing.run(call.candidates(wanted, ladder))

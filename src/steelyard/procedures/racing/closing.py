@@ -35,7 +35,8 @@ _NEAR, _GROWING = 2.0, 0.3
 
 
 def _members(entry: Entry) -> list[tuple[Entry, float]]:
-    return entry.members or [(entry, 1.0)]
+    """From the lightest, so that whatever time the others leave goes to the weightiest."""
+    return sorted(entry.members, key=lambda member: member[1]) or [(entry, 1.0)]
 
 
 def explain(racing: Racing, entry: Entry, strengths: dict[str, float], prose: set[str]) -> Insight:
@@ -99,18 +100,20 @@ class _Job:
 
 def plan_refit(racing: Racing, entry: Entry, seconds: float, memory_limit: int) -> list[_Job]:
     """The jobs hold only the rows that they need, so that the others can be let go."""
-    held, members, jobs = racing.trainer.held, [member for member, _ in _members(entry)], []
-    needs = [racing.refit_seconds(member) + 1e-3 for member in members]
-    for member, need in zip(members, needs, strict=True):
-        own, rows, resources = seconds * need / sum(needs), float(held.rows), racing.trainer.resources
-        if own < need:
-            rows = held.size * member.affordable_share(own * len(held.folds), racing.whole)
-        table = held.everything(rows, recipe_of(member.candidate, racing.trainer.roles).columns)
-        if table is None:
-            if own < need:
-                rows = held.size * member.affordable_share((own - 2 * racing.reading) * len(held.folds), racing.whole)
-            table = held.division.parts.only(held.division.table, False, rows / held.rows if rows < held.rows else 1.0)
-            resources = replace(resources, memory_limit=memory_limit)
+    held, jobs = racing.trainer.held, []
+    for member, weight in _members(entry):
+        need, own, resources = racing.refit_seconds(member), seconds * weight, racing.trainer.resources
+        columns = recipe_of(member.candidate, racing.trainer.roles).columns
+        # From memory, and from the source.
+        at_hand, further = (
+            held.size * member.affordable_share(left * len(held.folds), racing.whole) if own < need else held.rows
+            for left in (own, own - 2 * racing.reading)
+        )
+        rows = held.at_hand(at_hand)
+        table = held.everything(rows, columns)
+        if further > rows * (1.5 if own < need else 1):
+            rows, resources = further, replace(resources, memory_limit=memory_limit)
+            table = held.division.parts.only(held.division.table, False, rows / held.rows)
         jobs.append(_Job(member, rows, own, table, resources))
     return jobs
 
@@ -125,7 +128,7 @@ def refit(trainer: Trainer, entry: Entry, jobs: list[_Job], size: float, seconds
         notes += remarks
     if not entry.members:
         return fits[0], notes
-    target, weights = trainer.judge.target, {member.name: weight for member, weight in entry.members}
+    target, weights = trainer.judge.target, {member.name: weight for member, weight in _members(entry)}
     stack = Fitted(
         title=f"Stack ({target.family.name}): {target.outcome.name}",
         predictor=Blend(target, [fit.predictor for fit in fits], np.array(list(weights.values()))),
@@ -149,5 +152,5 @@ def constant(racing: Racing, candidate: Candidate) -> Fitted:
     """From the rows that are held, which are plenty for a mean."""
     held, trainer = racing.trainer.held, racing.trainer
     recipe = recipe_of(candidate, trainer.roles)
-    table = held.everything(held.rows, recipe.columns) or held.sample(0, 1.0, recipe.columns)
+    table = held.everything(held.at_hand(held.rows), recipe.columns)
     return trainer.fit(recipe, table, math.inf, trainer.resources)

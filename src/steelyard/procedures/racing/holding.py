@@ -153,11 +153,18 @@ class Held:
         self.training = self.training.clear()
         return_freed_memory()
 
-    def everything(self, rows: float, columns: Sequence[str]) -> Table | None:
-        """About so many of the rows outside the test part, validation rows included. None if too few are held."""
+    def at_hand(self, rows: float) -> float:
+        """As many of these as a sample of the held rows can have."""
+        return rows if self.height == self.rows else min(rows, self.rows * float(self._chances.max()))
+
+    def everything(self, rows: float, columns: Sequence[str]) -> Table:
+        """About so many of the rows outside the test part, validation rows included."""
         share, frames = rows / self.rows, [self.training, *[self.validation] * (not self.crossed)]
-        if self.height < self.rows and share > 1.1 * self._chances.max():
-            return None
         if share < 1:
-            frames = [frame[[*columns]].filter(self.division.parts.chances(frame) < share) for frame in frames]
+            frames = [
+                frame
+                if (drawn := self.division.parts.chances(frame) <= share).all()
+                else frame[[*columns]].filter(drawn)
+                for frame in frames
+            ]
         return self._table(pl.concat([frame[list(columns)] for frame in frames]))

@@ -14,10 +14,10 @@ _SHARE_OF_TIME, _LEAST_ROWS = 0.12, 50_000
 # What a thread takes to decode and divide one value, and to parse one byte of text.
 _VALUE_SECONDS, _BYTE_SECONDS = 1.2e-8, 1e-8
 # Hashing and counting a row cost as much as so many values.
-_ROW_VALUES = 25
+_ROW_VALUES, _VALUE_BYTES = 25, 24
 
 
-def affordable(source: Source, columns: int, goals: Goals, seed: int) -> tuple[Source, list[str]]:
+def affordable(source: Source, columns: int, goals: Goals, memory_limit: int, seed: int) -> tuple[Source, list[str]]:
     """The source, or an excerpt of it with a note that says so."""
     budget = _SHARE_OF_TIME * goals.seconds * pl.thread_pool_size()
     try:
@@ -30,6 +30,8 @@ def affordable(source: Source, columns: int, goals: Goals, seed: int) -> tuple[S
     share = max(budget / cost / 2, _LEAST_ROWS / max(extent.rows, 1))
     if share >= 1 / 2:
         return source, []
+    # No learner could hold more, and they would only be written to scratch.
+    share = min(share, max(memory_limit / (_VALUE_BYTES * columns), _LEAST_ROWS) / extent.rows)
     excerpt = sampling.draw(extent, share, sampling.stretch_count(extent, share, float("inf")), (), seed)
     heads = sampling.decoded_share(excerpt) * cost > 2 * budget
     how = "the first rows of some row groups" if heads else "random stretches"

@@ -12,6 +12,7 @@ import polars as pl
 
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.source import Table
+from steelyard.contracts.workspace import LEAST_MEMORY
 from steelyard.design.rows import Roles
 from steelyard.engine.driver import driving
 from steelyard.engine.resources import Resources
@@ -76,6 +77,9 @@ class Trainer:
         if isinstance(recipe, LearnerRecipe) and recipe.model.boosts and seconds < math.inf:
             allowed = min(recipe.model.seconds or math.inf, max(_TREES_SHARE * seconds, 1e-3))
             recipe = replace(recipe, model=replace(recipe.model, seconds=allowed))
+        if not isinstance(recipe, LearnerRecipe) and isinstance(resources.memory_limit, int):
+            # The learners' libraries stay in memory, and our own models lose nothing but a cache by making room.
+            resources = replace(resources, memory_limit=max(resources.memory_limit * 3 // 4, LEAST_MEMORY))
         with driving(resources) as driver:
             fitted = driver.run(recipe.plan(table, Inference(silent=True), driver.workspace, self.seed))
         # A solution can revisit its rows, and so would keep them alive.

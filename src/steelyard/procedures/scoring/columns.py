@@ -14,7 +14,7 @@ from steelyard.design.rows import Roles, weigher
 from steelyard.procedures.findings import LEAST_UNITS
 from steelyard.procedures.scoring.judging import TIME_BLOCKS
 from steelyard.procedures.scoring.scored import Scored
-from steelyard.procedures.scoring.scores import DERIVED, Score
+from steelyard.procedures.scoring.scores import DERIVED, NAMED, Score
 from steelyard.procedures.scoring.units import Places
 from steelyard.sources.opened import Extended
 from steelyard.sources.table import PieceTable
@@ -64,7 +64,10 @@ class Derivation:
 
     def chance(self, score: Score) -> float | None:
         """What the baseline scores, where it need not be estimated along with the model's score."""
-        return float(self.scored.constant[0, 0]) if score.at_k else score.chance
+        # Pairing an average precision would take two more sorts. Its interval is then a little wider than it need be.
+        plain = score.statistic and score.statistic.text == NAMED["average_precision"][0]
+        by_rate = score.at_k or (plain and not self.scored.structure.by)
+        return float(self.scored.constant[0, 0]) if by_rate else score.chance
 
     def table(self, scores: Sequence[Score]) -> PieceTable:
         recipes = {
