@@ -1,13 +1,16 @@
 """Resuming a killed call, and running out of disk."""
 
+import ctypes
 import json
 import os
+import platform
 import signal
 import subprocess
 import sys
 import time
 import zipfile
 from collections import Counter
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -19,6 +22,7 @@ import steelyard as sy
 from steelyard.contracts.archive import read_archive, write_archive
 from steelyard.engine import checkpoint, states
 from tests.support import Killed, Twice, assert_same_table, counting_reads, make_frame
+from tests.test_model_contract import MODELS
 
 FORMULA, OPTIONS = "event ~ x + z + g", {"family": "binomial", "memory_limit": "1MB"}
 
@@ -191,3 +195,32 @@ def test_a_disk_that_takes_no_more(tmp_path, scratch):
     assert "TMPDIR" in messages[0] and "TMPDIR" in messages[1] and "steelyard-checkpoint" in messages[2]
     left = sorted(path.name for path in tmp_path.rglob("*") if path.is_file())
     assert left == ["a.csv"]
+
+
+@pytest.fixture
+def marked_memory():
+    """Whatever is allocated and not written reads as these bytes."""
+    if platform.libc_ver()[0] != "glibc":
+        pytest.skip("it needs glibc's M_PERTURB")
+    ctypes.CDLL(None).mallopt(-6, 0x5A)
+    yield b"\xa5" * 24
+    ctypes.CDLL(None).mallopt(-6, 0)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        *(partial(sy.fit, model) for model in MODELS),
+        partial(sy.fit, "y ~ x + g", cluster="site"),
+        partial(sy.estimate, ["median(y)", "auc(event, x)", "sd(y)"], by="g", cluster="site", strata="h"),
+    ],
+)
+def test_no_file_holds_stale_memory(frame, tmp_path, marked_memory, call):
+    """It could be anything that the process has seen, credentials included."""
+    with counting_reads() as reads:
+        result = call(frame)
+    if isinstance(result, sy.Fit):
+        result.save(tmp_path / "fit.sy")
+    with counting_reads(kill_at=len(reads) - 1), pytest.raises(Killed):
+        call(frame, checkpoint=tmp_path)
+    assert not [path.name for path in tmp_path.iterdir() if marked_memory in path.read_bytes()]

@@ -75,7 +75,15 @@ def forecasts(fit, frame, **options):
 
 
 CASES = [(model, options) for model in MODELS for options in options_for(model)]
-every_case = pytest.mark.parametrize(("model", "options"), CASES)
+# The first model meets every inference in each run. For the others, these differ little from one that stays.
+_ALIKE = ("classical", "none", "subsampling", "m-out-of-n")
+every_case = pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        pytest.param(*case, marks=[pytest.mark.long] * (case[0] is not MODELS[0] and case[1]["inference"] in _ALIKE))
+        for case in CASES
+    ],
+)
 SAMPLING = [model for model in MODELS if "sampling_weights" in model.capabilities.weights]
 
 

@@ -128,7 +128,8 @@ class KeyIndex:
         self._held = np.zeros(1 << bits, np.uint64)
         self._numbers = np.full(1 << bits, ABSENT)
         self._shift = np.uint64(64 - bits)
-        self._keys = np.empty(1 << needed, np.uint64)
+        # Zeros, since a checkpoint writes out the spare room too.
+        self._keys = np.zeros(1 << needed, np.uint64)
 
     def _insert(self, keys: Keys) -> Codes:
         numbers = np.empty(len(keys), np.uint32)
