@@ -221,7 +221,7 @@ def test_stopping_early(model, clustering, tmp_path, monkeypatch):
     assert sy.fit(model, frame, time_limit="1h", **clustering).table().equals(exact.table())
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [*MODELS[::2], *long(*MODELS[1::2])])
 def test_threads_and_memory_change_no_bit(model, monkeypatch):
     frame = make_frame(200_000)
     expected = sy.fit(model, frame).table()
