@@ -20,7 +20,7 @@ from steelyard.sources.json_lines import JsonLinesReader
 from steelyard.sources.listing import list_files
 from steelyard.sources.parquet import ParquetReader
 from steelyard.sources.schema import plain, unify
-from steelyard.sources.table import Piece, PieceTable
+from steelyard.sources.table import Piece, PieceTable, Widened
 from steelyard.sources.text import TextReader, spool_text
 from steelyard.sources.text_types import read_values
 
@@ -175,17 +175,8 @@ def _partition_values(files: Sequence[File], columns: Sequence[str], intent: Int
 
 
 @dataclass(frozen=True)
-class _WithConstants:
-    piece: Piece
+class _WithConstants(Widened):
     constants: list[pl.Series]
-
-    @property
-    def rows(self) -> int:
-        return self.piece.rows
-
-    @property
-    def label(self) -> str:
-        return self.piece.label
 
     def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
         for frame in self.piece.read(columns, threads):

@@ -8,7 +8,7 @@ import polars as pl
 from steelyard.contracts.source import NO_INTENT, Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.sources.spool import frame_table
-from steelyard.sources.table import Piece, PieceTable
+from steelyard.sources.table import PieceTable, Widened
 
 
 class Opened(Source):
@@ -35,20 +35,11 @@ def held_table(frame: pl.DataFrame, schema: Schema) -> PieceTable:
 
 
 @dataclass(frozen=True)
-class Extended:
+class Extended(Widened):
     """A piece with further columns, each computed only when it is read."""
 
-    piece: Piece
     stored: Sequence[str]
     extend: Callable[[pl.DataFrame, Sequence[str]], pl.DataFrame]
-
-    @property
-    def rows(self) -> int:
-        return self.piece.rows
-
-    @property
-    def label(self) -> str:
-        return self.piece.label
 
     def read(self, columns: Sequence[str], threads: bool) -> Iterator[pl.DataFrame]:
         return (self.extend(frame, columns) for frame in self.piece.read(self.stored, threads))

@@ -48,6 +48,21 @@ class Piece(Protocol):
         """Whichever of the columns it has, in the types that it stores."""
 
 
+@dataclass(frozen=True)
+class Widened:
+    """The base of a piece that has another's rows, with further columns."""
+
+    piece: Piece
+
+    @property
+    def rows(self) -> int:
+        return self.piece.rows
+
+    @property
+    def label(self) -> str:
+        return self.piece.label
+
+
 @dataclass(frozen=True, eq=False)
 class PieceTable:
     schema: Schema

@@ -90,7 +90,7 @@ def find_leaves(lesson: Lesson, options: Mapping[str, Any], gatherer: Gatherer, 
     lasso = Lasso("y ~ hash(leaf)", family=family, power=power, folds=4, steps=25, frequencies=False)
     recipe = lasso.recipe(source, parse_roles({"sampling_weights": "w"}, source))
     fitted = yield from recipe.plan(source.open(source.columns, workspace), gatherer, workspace, lesson.seed)
-    linear: Any = fitted.predictor
+    linear = fitted.predictor
     assert isinstance(linear, Scorer)
     lines = fitted.estimates.reshape(-1, linear.design.columns.layout.width)
     constants, values = np.full(shape[0], -50.0), np.zeros((shape[0], shape[1] * shape[2]))
