@@ -15,7 +15,7 @@ from pyarrow import feather
 
 import steelyard as sy
 from steelyard.models.glm import search
-from steelyard.sources import delimited, parquet
+from steelyard.sources import delimited, file_set, parquet
 from tests.support import assert_same_table, by_term, make_frame
 
 FORMULA = "y ~ x + g + C(k)"
@@ -310,3 +310,12 @@ def test_json_keys_and_text_that_come_late(tmp_path):
     found = sy.scan(tmp_path / "a.jsonl").collect()
     assert found.columns == ["x", "note", "inner", "y"]
     assert found["x"].to_list() == [row + 0.5 for row in range(200_000)] + [None] and found["y"].sum() == 2
+
+
+def test_footers_that_were_let_go_are_read_again(frame, tmp_path, small_parts, monkeypatch):
+    for number, part in enumerate(frame.iter_slices(500)):
+        part.select(part.columns[:: 1 if number < 2 else -1]).write_parquet(
+            tmp_path / f"{number}.parquet", row_group_size=200
+        )
+    monkeypatch.setattr(file_set, "_KEPT_CHUNKS", 0)
+    assert_same_table(sy.fit("y ~ x + g", tmp_path), sy.fit("y ~ x + g", frame))

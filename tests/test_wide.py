@@ -17,7 +17,7 @@ import steelyard as sy
 from benchmarks import tables
 from steelyard.design import formula, hashed
 from steelyard.design.hashed import Hashed, Vocabulary
-from steelyard.models.penalised import bulk, held, setting
+from steelyard.models.penalised import bulk, held, setting, streamed
 from tests.support import SHARED, assert_same_table, by_term, needs_shared, numbers
 
 PROSE = tables.prose(np.random.default_rng(0), 1500).with_columns(pl.col("text").str.replace_all(r"(w\d\d?)\d*", "$1"))
@@ -126,7 +126,8 @@ def test_sms_spam_is_no_worse_than_scikit_learn():
 
 
 @pytest.mark.parametrize("family", ["gaussian", "binomial", "multinomial"])
-def test_bulk_columns_give_what_ordinary_ones_do(family, monkeypatch, tmp_path):
+@pytest.mark.parametrize("by_passes", [False, True])
+def test_bulk_columns_give_what_ordinary_ones_do(family, by_passes, monkeypatch, tmp_path):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(300, 90)) + 100
     eta = x[:3].sum(0) - 300 + rng.normal(size=90)
@@ -143,6 +144,9 @@ def test_bulk_columns_give_what_ordinary_ones_do(family, monkeypatch, tmp_path):
     expected = sy.fit(model, data, frequency_weights="n", where="id > 0")
     monkeypatch.setattr(formula, "_LEAST_BULK", 10)
     monkeypatch.setattr(bulk, "_MOST_COLUMNS", 70)
+    if by_passes:
+        monkeypatch.setattr(setting, "entries_allowed", lambda workspace: 0)
+        monkeypatch.setattr(bulk, "_VALUES_A_TILE", 40 * 500)
     for name in ("_LEAST_CANDIDATES", "_CANDIDATE_VALUES"):
         monkeypatch.setattr(held, name, 3)
     fit = sy.fit(model, data, frequency_weights="n", where="id > 0", memory_limit="1MB")
@@ -159,6 +163,27 @@ def test_bulk_columns_give_what_ordinary_ones_do(family, monkeypatch, tmp_path):
         expected.predict(data[:5])[:, -1],
         atol=1e-4,
     )
+
+
+def test_a_streamed_path_ends_where_its_columns_would_not_fit(monkeypatch):
+    data, model = tables.wide(np.random.default_rng(0), 0), sy.Lasso("y ~ .", steps=12, folds=3, frequencies=False)
+    expected = sy.fit(model, data).path()
+    monkeypatch.setattr(setting, "entries_allowed", lambda workspace: 0)
+    monkeypatch.setattr(streamed, "entries_allowed", lambda workspace: 4 * 100**2)
+    fit = sy.fit(model, data)
+    assert 3 < fit.path().height < expected.height and "would not fit in memory" in repr(fit)
+    np.testing.assert_allclose(fit.path()["deviance"], expected["deviance"][: fit.path().height], 1e-3)
+
+
+@pytest.mark.parametrize("kind", [pl.Int8, pl.Float32])
+def test_narrow_bulk_columns_beside_words(kind, route, monkeypatch):
+    x = np.random.default_rng(0).integers(0, 3, (60, 50))
+    data = pl.DataFrame(x, schema=[f"x{j}" for j in range(60)], orient="col").cast(kind).hstack(PROSE[:50])
+    data = data.with_columns(pl.col("y") + pl.col("x1") - pl.col("x7"), pl.col("x3").shift(1))
+    model = sy.Lasso("y ~ . - text + text(text)", penalty=0.1, frequencies=False)
+    expected = by_term(sy.fit(model, data))
+    monkeypatch.setattr(formula, "_LEAST_BULK", 10)
+    assert by_term(sy.fit(model, data, **route)) == pytest.approx(expected, abs=1e-3) and expected["x1"] > 0.5
 
 
 def test_more_columns_than_any_other_model_takes():

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 from operator import iadd
 
@@ -170,6 +170,11 @@ class Matrix:
         return Matrix(
             self.layout, self.dense.part(slice(None), start, stop), codes, values, self._sparse_rows(slice(start, stop))
         )
+
+    def with_dense(self, lines: Floats) -> Matrix:
+        """With more dense columns after its own."""
+        layout = replace(self.layout, dense=self.layout.dense + len(lines))
+        return Matrix(layout, Dense([*self.dense.array(), *lines]), self.codes + np.uint32(len(lines)), self.values)
 
     def select(self, dense: Indices) -> Matrix:
         """With only these dense columns, which are in order, and every slot."""

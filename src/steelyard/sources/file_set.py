@@ -34,6 +34,8 @@ _READERS: dict[str, Callable[[File], Reader]] = {
 # Waiting for an object store takes no processor.
 _REQUESTS_AT_ONCE = 16
 _GLANCED_FILES = 16
+# A footer takes about 2 kB for each column of each row group.
+_KEPT_CHUNKS = 50_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,11 +54,17 @@ class FileSet(Source):
         self._files = list_files(patterns)
         self._patterns = patterns
         self._readers: dict[int, Reader] = {}
+        self._chunks = 0
+        self._first: ParquetReader | None = None
         self._read_footers([0])
 
     def _read_footers(self, numbers: Iterable[int]) -> None:
         def read(number: int) -> None:
-            self._readers[number] = _READERS[self._files[number].format](self._files[number])
+            reader = self._readers[number] = _READERS[self._files[number].format](self._files[number])
+            if isinstance(reader, ParquetReader):
+                self._chunks, self._first = self._chunks + reader.chunks, self._first or reader
+                if self._chunks > _KEPT_CHUNKS and reader is not self._first:
+                    reader.lighten(self._first)
 
         unread = [number for number in numbers if number not in self._readers]
         if unread and self._files[unread[0]].is_remote:

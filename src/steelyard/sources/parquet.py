@@ -22,20 +22,57 @@ from steelyard.sources.table import Piece, long_frame_rows, part_target
 _READ_BUFFER = 1 << 16
 _REMOTE_BUFFERS = 1 << 25
 _LEAST_BATCH_ROWS = 1000
-_ON_WORKER = "read by the worker"
+_READ_AGAIN = "read when it is needed"
 # Below this many stored bytes a value, text must be dictionary-coded, and is fastest read as codes.
 _CODED_BYTES = 4
+
+
+class _Columns:
+    """Files that are alike share one of these, which is large where they are wide."""
+
+    def __init__(self, schema: Any, leaves: int) -> None:
+        self.schema, self._leaves = schema, leaves
+        self.names: list[str] = schema.names
+
+    @cached_property
+    def stored(self) -> dict[str, range]:
+        """The file's own columns that hold each of ours. A nested one may take several."""
+        counts = [1] * self._leaves if self._leaves == len(self.names) else map(_leaf_count, self.schema.types)
+        return dict(zip(self.names, starmap(range, pairwise(accumulate(counts, initial=0))), strict=True))
 
 
 class ParquetReader:
     def __init__(self, file: File) -> None:
         self.file = file
         with _opened(file) as opened:
-            self._footer = opened.metadata
-            self._schema = opened.schema_arrow
-        self.columns: list[str] = self._schema.names
-        self.rows: int = self._footer.num_rows
-        self.grain: int = self.rows // max(self._footer.num_row_groups, 1)
+            self._kept = opened.metadata
+            self._columns = _Columns(opened.schema_arrow, self._kept.num_columns)
+        self.rows: int = self._kept.num_rows
+        self.grain: int = self.rows // max(self._kept.num_row_groups, 1)
+        self.chunks: int = self._kept.num_columns * self._kept.num_row_groups
+        """What a footer's size depends on."""
+
+    def lighten(self, other: ParquetReader) -> None:
+        """Hold nothing that can be read again, or that the other holds."""
+        self._kept = None
+        if self._schema.equals(other._schema, check_metadata=True):
+            self._columns = other._columns
+
+    @property
+    def columns(self) -> list[str]:
+        return self._columns.names
+
+    @property
+    def _footer(self) -> Any:
+        return self._kept or _footer_of(self.file)
+
+    @property
+    def _schema(self) -> Any:
+        return self._columns.schema
+
+    @property
+    def _stored(self) -> dict[str, range]:
+        return self._columns.stored
 
     def open(self, columns: Sequence[str]) -> tuple[Schema, list[Piece]]:
         return self._open(columns, part_target(self.rows))
@@ -66,13 +103,6 @@ class ParquetReader:
                 return None
         return found
 
-    @cached_property
-    def _stored(self) -> dict[str, range]:
-        """The file's own columns that hold each of ours. A nested one may take several."""
-        flat = len(self._footer.schema) == len(self.columns)
-        counts = [1] * len(self.columns) if flat else map(_leaf_count, self._schema.types)
-        return dict(zip(self.columns, starmap(range, pairwise(accumulate(counts, initial=0))), strict=True))
-
     def _open(self, columns: Sequence[str], target: int, batch_rows: int | None = None) -> tuple[Schema, list[Piece]]:
         footer = self._footer
         wanted = set(columns)
@@ -94,10 +124,10 @@ class ParquetReader:
         dictionaries = (self._schema.field(name) for name in names if isinstance(types[name], pa.DictionaryType))
         if declared := [field.name for field in dictionaries if self._declares_order(field)]:
             schema |= self._declared_orders(declared) if footer.num_rows else {}
-        places = {name: stored[name] for name in names}
+        places = stored if len(names) == len(stored) else {name: stored[name] for name in names}
         runs = _runs([group.num_rows for group in groups], target)
         # Thousands of small files would otherwise hold thousands of footers.
-        shared = footer if len(runs) > 1 else None
+        shared = (self._kept or _READ_AGAIN) if len(runs) > 1 else None
         return schema, [_RowGroups(self.file, shared, run, rows, places, coded, batch_rows) for run, rows in runs]
 
     def _declares_order(self, field: Any) -> bool:
@@ -135,7 +165,7 @@ def _opened(file: File, columns: int = 1, **options: Any) -> Iterator[Any]:
         yield reader
 
 
-@lru_cache(maxsize=4)
+@lru_cache(maxsize=2)
 def _footer_of(file: File) -> Any:
     with _opened(file) as opened:
         return opened.metadata
@@ -185,7 +215,7 @@ class _RowGroups:
 
     def __getstate__(self) -> dict[str, Any]:
         """A footer may be far larger than all else in a task, so a worker reads it for itself."""
-        return vars(self) | {"footer": self.footer and _ON_WORKER}
+        return vars(self) | {"footer": self.footer and _READ_AGAIN}
 
     @property
     def label(self) -> str:

@@ -67,7 +67,10 @@ class Gram:
         return square
 
     def among(self, columns: Indices) -> Floats:
-        """The square of these columns, which are in order."""
+        """The square of these columns."""
+        if (np.diff(columns) < 0).any():
+            ranks = np.argsort(np.argsort(columns))
+            return self.among(np.sort(columns))[np.ix_(ranks, ranks)]
         square, leading = np.zeros((len(columns), len(columns))), columns[columns < self.layout.corner]
         square[:, : len(leading)] = np.tril(self.lower[columns][:, leading], -1)
         square += square.T

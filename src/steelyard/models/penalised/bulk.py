@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
+from itertools import pairwise
 from typing import Self
 
 import numpy as np
 import polars as pl
 
-from steelyard.contracts.arrays import Floats, Indices
+from steelyard.contracts.arrays import Floats, Indices, Keys
 from steelyard.contracts.plan import Plan, View, map_tasks, summarise
 from steelyard.contracts.source import POSITION, Table
 from steelyard.contracts.workspace import Workspace
@@ -18,11 +19,12 @@ from steelyard.summaries.partition import Packed, Store
 
 _MOST_COLUMNS, _LEAST_COLUMNS = 50_000, 8
 _VALUES_A_CHUNK = 2_000_000
+_VALUES_A_TILE, _TILE_COLUMNS = 4_000_000, 500
 _NAMED_CAUSES = 5
 
 
 class _Tiles:
-    """Each frame's columns, one to a line."""
+    """Each frame's columns, one to a line, in the narrowest type that holds them all."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -31,15 +33,16 @@ class _Tiles:
 
     def update(self, frame: pl.DataFrame) -> None:
         self.positions.append(frame.get_column(POSITION).to_numpy())
-        lines = frame.to_numpy(order="fortran", writable=True).T.astype(float, copy=False)[:-1]
-        self.tiles.append(self._store.pack([lines]))
+        columns = frame.clone()
+        columns.drop_in_place(POSITION)
+        self.tiles.append(self._store.pack([columns.to_numpy(order="fortran", writable=True).T]))
 
     def merge(self, other: Self) -> None:
         self.positions += other.positions
         self.tiles += other.tiles
 
-    def lines(self, start: int, stop: int) -> Floats:
-        return np.hstack([np.empty((stop - start, 0)), *(tile.arrays()[0][start:stop] for tile in self.tiles)])
+    def lines(self, start: int, stop: int) -> np.ndarray:
+        return np.hstack([np.empty((stop - start, 0), np.int8), *(tile.arrays()[0][start:stop] for tile in self.tiles)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,7 +50,7 @@ class Bulk:
     names: Sequence[str]
     store: Store
     chunks: list[Packed]
-    """Each is some columns, one to a line, less their `shifts`."""
+    """Each is some columns, one to a line: less their `shifts` if they are of 64 bits, and otherwise as they came."""
     shifts: Floats
     positions: Indices
     unusable: Indices
@@ -67,7 +70,7 @@ class Bulk:
             bad = np.zeros(len(positions), bool) if bad is None else bad
             for first in range(0, len(own), width := max(_VALUES_A_CHUNK // max(len(positions), 1), 1)):
                 lines = found.lines(first, min(first + width, len(own)))
-                if not np.isfinite(lines.sum()):
+                if not np.isfinite(lines.sum(dtype=float)):
                     gaps = ~np.isfinite(lines)
                     for column in gaps.argmax(0)[gaps.any(0) & ~bad].tolist():
                         cause = f"lack {own[first + column]}"
@@ -76,7 +79,7 @@ class Bulk:
                     bad |= gaps.any(0)
                     lines[gaps] = 0.0
                 shifts.append(lines @ (1.0 - bad) / max((~bad).sum(), 1))
-                chunks.append(store.pack([lines - shifts[-1][:, None]]))
+                chunks.append(store.pack([lines - shifts[-1][:, None] if lines.itemsize == 8 else lines]))
             del found
             tiles.discard()
         assert bad is not None
@@ -93,19 +96,40 @@ class Bulk:
             return lines
         return np.array([np.bincount(rows, line, len(self.positions)) for line in lines])
 
-    def products(self, lines: Floats, rows: Indices, power: int = 1) -> Plan[Floats]:
-        """lines @ X, with X's entries raised to a power."""
-        work = [partial(_product, chunk, self._spread_out(lines, rows), power) for chunk in self.chunks]
+    @cached_property
+    def _starts(self) -> list[int]:
+        return np.cumsum([0, *(chunk.shapes[0][0] for chunk in self.chunks)]).tolist()
+
+    def places(self, positions: Indices | Keys) -> Indices:
+        return np.searchsorted(self.positions, positions.view(np.int64))
+
+    def products(self, lines: Floats, rows: Indices) -> Plan[Floats]:
+        """lines @ X."""
+        spread, chunks = self._spread_out(lines, rows), zip(self.chunks, pairwise(self._starts), strict=True)
+        work = [partial(_product, chunk, self.shifts[slice(*own)], spread) for chunk, own in chunks]
         return np.hstack((yield from map_tasks(work, "Checking the other columns")))
 
-    def lines(self, columns: Indices, rows: Indices) -> Iterator[Floats]:
-        """Of some columns, which are in order."""
-        start = 0
-        for chunk in self.chunks:
-            stop = start + chunk.shapes[0][0]
-            if len(own := columns[slice(*np.searchsorted(columns, [start, stop]))]):
-                yield chunk.arrays()[0][own - start].take(rows, 1)
-            start = stop
+    def lines(self, columns: Indices, rows: Indices) -> Floats:
+        """Of some columns and at least one row, both in order. Only the stretch that holds those rows is read."""
+        found, edges = np.empty((len(columns), len(rows))), np.searchsorted(columns, self._starts)
+        stretch, among = slice(rows[0], rows[-1] + 1), slice(None) if (np.diff(rows) == 1).all() else rows - rows[0]
+        for at in np.flatnonzero(np.diff(edges)).tolist():
+            own = slice(edges[at], edges[at + 1])
+            found[own] = self.chunks[at].arrays()[0][columns[own] - self._starts[at], stretch][:, among]
+            if self.chunks[at].types[0].itemsize < 8:
+                found[own] -= self.shifts[columns[own], None]
+        return found
+
+    @staticmethod
+    def rows_at_once(columns: int) -> int:
+        """For `tiles`, and for `lines` of so many columns."""
+        return max(_VALUES_A_TILE // max(columns, _TILE_COLUMNS), 1)
+
+    def tiles(self, rows: Indices) -> Iterator[tuple[Indices, Floats]]:
+        """Every column of a few rows, some columns at a time."""
+        for start in range(0, len(self.names), _TILE_COLUMNS):
+            columns = np.arange(start, min(start + _TILE_COLUMNS, len(self.names)))
+            yield columns, self.lines(columns, rows)
 
 
 def _only(names: tuple[str, ...], frame: pl.DataFrame) -> pl.DataFrame:
@@ -114,6 +138,7 @@ def _only(names: tuple[str, ...], frame: pl.DataFrame) -> pl.DataFrame:
     return frame if frame.columns == wanted else pl.DataFrame(list(map(frame.get_column, wanted)))
 
 
-def _product(chunk: Packed, lines: Floats, power: int) -> Floats:
+def _product(chunk: Packed, shifts: Floats, lines: Floats) -> Floats:
     values = chunk.arrays()[0]
-    return lines @ (values if power == 1 else values**power).T
+    product = lines @ values.astype(float, copy=False).T
+    return product if values.itemsize == 8 else product - np.outer(lines.sum(1), shifts)

@@ -1,6 +1,6 @@
 """Rows with the cell of each, and what any set of cells says of the columns' spread."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from steelyard.contracts.plan import View
 from steelyard.contracts.source import POSITION
 from steelyard.design.folds import Folds
 from steelyard.design.rows import Encoder, Rows
+from steelyard.models.penalised.bulk import Bulk
 from steelyard.solvers.penalty import ElasticNet
 
 Block = tuple[Rows, Codes]
@@ -48,6 +49,14 @@ class Dealt:
         weights = replace(rows.weights.take(own), frequency=copies[own, places])
         divided = Rows(rows.x.take(own), rows.y[own], offset, weights, None, rows.dropped, rows.positions[own])
         return divided, places.astype(np.uint32)
+
+
+def beside_bulk(block: Block, bulk: Bulk, columns: int) -> Iterator[tuple[Rows, Codes, Indices]]:
+    """Runs of rows that are short enough to be given so many more columns, with their places in the bulk."""
+    length = bulk.rows_at_once(columns)
+    for number, rows in enumerate(block[0].runs(length)):
+        assert rows.positions is not None
+        yield rows, block[1][number * length :][:length], bulk.places(rows.positions)
 
 
 def gaps(rows: Rows, centre: float) -> Floats:

@@ -1,16 +1,17 @@
 """Paths over sparse rows that are too many for memory: quasi-Newton steps, each one pass over the kept rows."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Self
 
 import numpy as np
 from scipy import sparse
 
-from steelyard.contracts.arrays import Flags, Floats
+from steelyard.contracts.arrays import Flags, Floats, Indices
 from steelyard.contracts.plan import Plan, run_tasks
 from steelyard.kernels.descent import level
 from steelyard.models.glm.families import Family
+from steelyard.models.penalised.bulk import Bulk
 from steelyard.models.penalised.cells import Trained
 from steelyard.models.penalised.kept import Kept, Piece
 from steelyard.models.penalised.passes import bounded_terms
@@ -24,21 +25,34 @@ _VALUES_HELD = 25_000_000
 _TASKS = 16
 
 
+def _tiles(piece: Piece, bulk: Bulk | None) -> Iterator[tuple[slice, Indices, Floats]]:
+    if bulk:
+        for start in range(0, len(piece.y), step := bulk.rows_at_once(0)):
+            rows = slice(start, start + step)
+            yield from ((rows, *tile) for tile in bulk.tiles(bulk.places(piece.positions[rows])))
+
+
 class _Slopes:
     """Each model's deviance by cell, and its downhill gradient over its own cells."""
 
-    def __init__(self, family: Family, packed: Sequence[Packed], points: Floats, sets: Flags) -> None:
+    def __init__(
+        self, family: Family, packed: Sequence[Packed], bulk: Bulk | None, points: Floats, sets: Flags
+    ) -> None:
         lines = points.reshape(len(sets) * family.outputs, -1)
         columns, self.by_cell = np.ascontiguousarray(lines.T), np.zeros(sets.shape)
-        self.downhill = np.zeros(columns.shape)
-        for piece in (Piece.unpacked(one, len(columns)) for one in packed):
+        self.downhill, width = np.zeros(columns.shape), len(columns) - (len(bulk.names) if bulk else 0)
+        for piece in (Piece.unpacked(one, width) for one in packed):
             dense = len(piece.dense)
-            eta = lines[:, :dense] @ piece.dense + (piece.rest @ columns[dense:]).T + piece.offset
+            eta = lines[:, :dense] @ piece.dense + (piece.rest @ columns[dense:width]).T + piece.offset
+            for rows, some, tile in _tiles(piece, bulk):
+                eta[:, rows] += lines[:, width + some] @ tile
             terms = bounded_terms(family, piece.y, eta.reshape(len(sets), family.outputs, -1))
             self.by_cell += [np.bincount(piece.cells, own * piece.weights, sets.shape[1]) for own in terms.deviance]
             pulls = (terms.score * (sets[:, piece.cells] * piece.weights)[:, None]).reshape(len(lines), -1).T
             self.downhill[:dense] += piece.dense @ pulls
-            self.downhill[dense:] += piece.rest.T @ pulls
+            self.downhill[dense:width] += piece.rest.T @ pulls
+            for rows, some, tile in _tiles(piece, bulk):
+                self.downhill[width + some] += tile @ pulls[rows]
 
     def merge(self, other: Self) -> None:
         self.by_cell += other.by_cell
@@ -49,7 +63,8 @@ class Descending(Kept):
     def _slopes(self, points: Floats, sets: Flags) -> Plan[tuple[Floats, Floats]]:
         step = -(-len(self.packed) // _TASKS)
         runs = (self.packed[at : at + step] for at in range(0, len(self.packed), step))
-        found = yield from run_tasks([partial(_Slopes, self.family, run, points, sets) for run in runs], "Fitting")
+        work = [partial(_Slopes, self.family, run, self.bulk, points, sets) for run in runs]
+        found = yield from run_tasks(work, "Fitting")
         return found.by_cell, found.downhill.T.reshape(points.shape) / (sets @ self.spread.weights)[:, None]
 
     def _fit(self, sets: Flags, nets: Sequence[ElasticNet], start: Floats, tolerance: float) -> Plan[list[Trained]]:

@@ -18,7 +18,7 @@ from steelyard.kernels import loops
 from steelyard.models.glm.census import Census
 from steelyard.models.glm.families import Family
 from steelyard.models.penalised.bulk import Bulk
-from steelyard.models.penalised.cells import Block, Dealt, Shrinkage, Spread, Trained, gaps
+from steelyard.models.penalised.cells import Block, Dealt, Shrinkage, Spread, Trained, beside_bulk, gaps
 from steelyard.solvers.penalty import ElasticNet
 from steelyard.summaries.groups import GroupSums
 
@@ -67,6 +67,23 @@ class CellCensus:
         self.squares += other.squares
 
 
+class _BulkSpread:
+    def __init__(self, bulk: Bulk, cells: int) -> None:
+        self._bulk = bulk
+        self.sums, self.squares = np.zeros((2, cells, len(bulk.names)))
+
+    def update(self, block: Block) -> None:
+        for rows, cells, places in beside_bulk(block, self._bulk, 0):
+            in_cells = (np.arange(len(self.sums))[:, None] == cells) * rows.weight
+            for columns, lines in self._bulk.tiles(places):
+                self.sums[:, columns] += in_cells @ lines.T
+                self.squares[:, columns] += in_cells @ np.square(lines, out=lines).T
+
+    def merge(self, other: Self) -> None:
+        self.sums += other.sums
+        self.squares += other.squares
+
+
 class Fitter(ABC):
     """`survey` sets `cells` and `spread`; whoever then knows which columns have coefficients sets `shrinkage`,
     and fills `terms` with the number of each column's term."""
@@ -109,6 +126,9 @@ class Fitter(ABC):
             ]
         )
         self.spread = Spread(found.sums, found.squares)
+        if bulk := self.bulk:
+            more = yield from summarise(view, partial(_BulkSpread, bulk, self.dealt.folds.cells), "Surveying the folds")
+            self.spread = Spread(np.hstack([found.sums, more.sums]), np.hstack([found.squares, more.squares]))
         if not self.family.link.unitless and self.cells.census.stored_rows:
             self.scale = self.cells.squares.sum() / self.spread.weights.sum() or 1.0
         return rest[-1] if rest else None
@@ -117,6 +137,16 @@ class Fitter(ABC):
     def staged(self) -> bool:
         """Whether the far end of a path is dear enough to be left, once it is seen to be no use."""
         return self.family.coupled
+
+    def is_dear(self, df: float) -> bool:
+        """Whether, with so many columns in use, a few penalties too many would cost more than all before them."""
+        return False
+
+    def fall_short(self) -> None:
+        self.shortfall = (
+            "The path ends where the columns in use would not fit in memory. Raise memory_limit, or give larger "
+            "penalties or a larger mix."
+        )
 
     def close(self) -> None:  # noqa: B027
         """Let go of any rows that it has kept."""

@@ -14,7 +14,7 @@ from scipy import sparse
 from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
 from steelyard.contracts.plan import Plan, map_tasks
 from steelyard.models.glm.families import Family
-from steelyard.models.penalised.cells import Spread, Trained
+from steelyard.models.penalised.cells import Trained
 from steelyard.models.penalised.fitter import SATURATED, entries_allowed
 from steelyard.models.penalised.kept import Kept
 from steelyard.models.penalised.passes import bounded_terms
@@ -108,14 +108,8 @@ class Held(Kept):
         dense, rest = np.hstack([one.dense for one in pieces]), sparse.vstack([one.rest for one in pieces], "csr")
         del pieces
         self._x = HeldColumns(dense, rest.tocsc())
-        if bulk := self.bulk:
-            self._places = np.searchsorted(bulk.positions, positions)
-            in_cells = (np.arange(self.dealt.folds.cells)[:, None] == self._rows.cells) * self._rows.weights
-            sums, squares = (
-                (yield from bulk.products(in_cells, self._places)),
-                (yield from bulk.products(in_cells, self._places, 2)),
-            )
-            self.spread = Spread(np.hstack([self.spread.sums, sums]), np.hstack([self.spread.squares, squares]))
+        if self.bulk:
+            self._places = self.bulk.places(positions)
 
     @property
     def _cheap(self) -> bool:
@@ -172,11 +166,12 @@ class Held(Kept):
             chosen = np.unique(np.concatenate([self._candidates(walk, len(walks)) for walk in walks]))
             if len(chosen) * len(self._rows.y) > entries_allowed(self.workspace):
                 if len(walks) == 1:
-                    self._too_many(walks[0], penalties)
+                    walks[0].ended = True
+                    self.fall_short()
                 for half in (walks[::2], walks[1::2]) if walks[1:] else ():
                     yield from self._round(half, penalties, size, goal)
                 return
-            x = HeldColumns(np.vstack([x.dense, *bulk.lines(chosen, self._places)]), x.rest)
+            x = HeldColumns(np.vstack([x.dense, bulk.lines(chosen, self._places)]), x.rest)
             order = np.concatenate([order[: len(self._x.dense)], width + chosen, order[len(self._x.dense) :]])
         ahead = [penalties[len(walk.found) :][:size] for walk in walks]
         work = [
@@ -210,10 +205,3 @@ class Held(Kept):
         spare = max(_LEAST_CANDIDATES, int(used.sum()) // 2, _CANDIDATE_VALUES // len(self._rows.y) // min(walks, 2))
         count = min(int(used.sum()) + spare, len(used))
         return np.argpartition(-np.where(used, np.inf, walk.nearness), count - 1)[:count]
-
-    def _too_many(self, walk: _Walk, penalties: Floats) -> None:
-        walk.ended = True
-        self.shortfall = (
-            f"At a penalty of {penalties[len(walk.found)]:.3g} the columns in use would not fit in memory. "
-            "Raise memory_limit, or give larger penalties or a larger mix."
-        )

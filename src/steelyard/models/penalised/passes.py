@@ -10,7 +10,8 @@ from steelyard.contracts.arrays import Flags, Floats, Indices
 from steelyard.kernels.matrix import Layout, Matrix
 from steelyard.kernels.panel import Panel
 from steelyard.models.glm.families import Family, Terms
-from steelyard.models.penalised.cells import Block
+from steelyard.models.penalised.bulk import Bulk
+from steelyard.models.penalised.cells import Block, beside_bulk
 from steelyard.summaries.groups import BlockGram
 
 _ENTRIES_AT_ONCE, _LEAST_ROWS = 40_000, 200
@@ -32,10 +33,11 @@ class Probe:
     family: Family
     layout: Layout
     dense: Indices
-    """The dense columns that are in play. The lines have these, and then all the slots' columns."""
+    """The dense columns that are in play, with those of the bulk. The lines have these, and then all the slots'."""
     lines: Floats
     """One for each model and linear predictor."""
     sets: Flags
+    bulk: Bulk | None
     curved: Sequence[tuple[int, Flags]] = ()
     """The Hessians that are wanted: at which model's coefficients, and over which cells."""
     everywhere: bool = False
@@ -46,12 +48,25 @@ class Evaluation:
     def __init__(self, probe: Probe) -> None:
         self._probe, narrow = probe, Layout(len(probe.dense), probe.layout.slots)
         self.by_cell = np.zeros(probe.sets.shape)
-        self.downhill = np.zeros((len(probe.lines), (probe.layout if probe.everywhere else narrow).width))
+        whole = probe.layout.width + (len(probe.bulk.names) if probe.bulk else 0)
+        self.downhill = np.zeros((len(probe.lines), whole if probe.everywhere else narrow.width))
         self.grams = [BlockGram(narrow, probe.family.outputs, probe.family.coupled) for _ in probe.curved]
 
     def update(self, block: Block) -> None:
+        probe, width = self._probe, self._probe.layout.width
+        if not (bulk := probe.bulk):
+            return self._add(block, block[0].x.select(probe.dense), None)
+        own, others = probe.dense[probe.dense < width], probe.dense[probe.dense >= width] - width
+        for rows, cells, places in beside_bulk(block, bulk, max(len(others), len(probe.lines))):
+            pulls = np.empty((len(probe.lines), len(rows))) if probe.everywhere else None
+            self._add((rows, cells), rows.x.select(own).with_dense(bulk.lines(others, places)), pulls)
+            if pulls is not None:
+                for columns, lines in bulk.tiles(places):
+                    self.downhill[:, width + columns] += pulls @ lines.T
+        return None
+
+    def _add(self, block: Block, x: Matrix, kept_pulls: Floats | None) -> None:
         (rows, cells), probe = block, self._probe
-        x = rows.x.select(probe.dense)
         panel, weights = _panel(x), rows.weight
         whole = _panel(rows.x) if probe.everywhere else panel
         models, sets, family = [model for model, _ in probe.curved], probe.sets.astype(float), probe.family
@@ -66,7 +81,9 @@ class Evaluation:
             in_cells = (np.arange(sets.shape[1])[:, None] == cells[own]) * weights[own]
             self.by_cell += terms.deviance @ in_cells.T
             pulls = ((sets @ in_cells)[:, None] * terms.score).reshape(eta.shape)
-            (some if whole is panel else whole.take(own)).add_products(pulls, self.downhill)
+            (some if whole is panel else whole.take(own)).add_products(pulls, self.downhill[:, : whole.layout.width])
+            if kept_pulls is not None:
+                kept_pulls[:, own] = pulls
             curvatures[:, :, own] = terms.curvature[models]
             if family.coupled:
                 chances[:, :, own] = family.chances(rows.y[own], terms)[models]

@@ -36,7 +36,7 @@ CAPABILITIES = Capabilities(
     plots=("path", "error", "coefficients"),
 )
 _PAIRS_OF_HALVES = 10
-_STAGES, _LEVEL = 12, 1e-3
+_STAGES, _SHORT_STAGE, _LEVEL = 12, 3, 1e-3
 # A log odds or log rate this large is on its way to infinity. A standard error this near its mean is one fold's doing.
 _RUNAWAY, _DOMINANT = 13.0, 0.9
 _RULES = {"min": "the least error", "1se": "the largest within a standard error of the least error"}
@@ -173,7 +173,9 @@ class Selection:
         sets = list({cells.tobytes(): cells for own in (splits, *inner) for cells, _ in own}.values())
         staged = cut and whole.staged and not inner and not any(map(_is_learned, self.recipe.formula.variables))
         size, found = max(len(penalties) // _STAGES, 2) if staged else len(penalties), null.first(0)
-        for first in range(0, len(penalties), size):
+        while (first := len(found.df)) < len(penalties):
+            if staged and first and whole.is_dear(found.df[-1]):
+                size = min(size, _SHORT_STAGE)
             part = yield from whole.whole_path(penalties[first : first + size], null, cut, found if first else null)
             if not len(part.df):
                 break

@@ -37,7 +37,7 @@ from steelyard.models.penalised.streamed import NARROW, Streamed
 from steelyard.models.penalised.sums import FromSums, fits_in_sums
 
 _MOST_COEFFICIENTS = 30_000_000
-_LEAST_HELD_COLUMNS, _FEW_CLASSES = 200, 10
+_LEAST_HELD_COLUMNS, _FEW_CLASSES = 2000, 10
 
 
 def with_bulk(
@@ -49,20 +49,15 @@ def with_bulk(
     odd = [name for name in names if not plain[schema[name]] or name in named]
     tall = rows > len(names) and len(names) + len(recipe.formula.terms) <= MOST_COEFFICIENTS
     formula = recipe.formula.expanded(names if tall else odd)
-    if formula.bulk and rows * _LEAST_HELD_COLUMNS > entries_allowed(workspace):
-        raise SteelyardError(
-            f"With over {MOST_COEFFICIENTS:,} columns, those in use are held in memory, and {rows:,} rows of them "
-            "would not fit. Raise memory_limit."
-        )
     bulk = (yield from Bulk.read(table, formula.bulk, workspace)) if formula.bulk else None
     return replace(recipe, formula=formula), bulk
 
 
 def usual_fitter(encoder: Encoder, family: Family, cells: int, room: int, bulk: bool) -> type[Fitter]:
     layout, rows = encoder.design.columns.layout, sum(encoder.table.part_rows)
-    fits = rows * max(encoder.design.row_bytes / 12, 4 * family.outputs) <= room
+    fits = rows * max(encoder.design.row_bytes / 12, 4 * family.outputs, bulk * _LEAST_HELD_COLUMNS) <= room
     if bulk or layout.sparse:
-        return Held if bulk or fits else Descending
+        return Held if fits else Descending if layout.sparse else Streamed
     if family.is_linear and fits_in_sums(layout, cells):
         return FromSums
     return Held if fits and layout.width * family.outputs > NARROW else Streamed

@@ -1,8 +1,9 @@
 """Paths of any family by passes over the rows, and of least squares where the columns are too many for sums."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import takewhile
+from itertools import compress, takewhile
 
 import numpy as np
 from scipy import sparse
@@ -10,7 +11,7 @@ from scipy import sparse
 from steelyard.contracts.arrays import Flags, Floats, Indices
 from steelyard.contracts.plan import Plan
 from steelyard.models.penalised.cells import Trained
-from steelyard.models.penalised.fitter import Fitter
+from steelyard.models.penalised.fitter import Fitter, entries_allowed
 from steelyard.models.penalised.wave import Model, Wave, hessians_allowed
 from steelyard.solvers.penalty import ElasticNet, Quadratic
 
@@ -19,7 +20,7 @@ _TOLERANCE, _FOLD_TOLERANCE = 1e-11, 3e-8
 # Where passes are dear, a fold stops sooner. Its error is then out by a thousandth of its standard error.
 _MANY_VALUES, _LOOSER = 10**7, 7
 NARROW, _ROWS_A_COLUMN = 600, 20
-_LEAST_ADDED = 30
+_LEAST_ADDED, _ALONE = 30, 200
 _WAVE_PENALTIES, _WAVE_ENTRIES = 10, 2_000_000
 
 
@@ -33,9 +34,20 @@ class Streamed(Fitter):
         return np.logical_or.reduce(np.reshape(flags, (-1, self.columns)))
 
     @property
+    def _dense(self) -> int:
+        return self.columns - sum(self.layout.slots)
+
+    @property
+    def staged(self) -> bool:
+        return super().staged or bool(self.bulk)
+
+    def is_dear(self, df: float) -> bool:
+        return bool(self.bulk) and df > _LEAST_ADDED
+
+    @property
     def _narrow(self) -> bool:
         """Then every column is in play from the start, and one wave can take the whole path."""
-        width = self.layout.width
+        width = self.columns
         return width * self.family.outputs <= NARROW and self.cells.census.stored_rows >= _ROWS_A_COLUMN * width
 
     def _solve(self, models: Sequence[Model], tolerance: float) -> Plan[None]:
@@ -50,7 +62,15 @@ class Streamed(Fitter):
         while True:
             wave = Wave(self, working, self.scale, tolerance)
             if not self._narrow and len(working) < usable.sum():
-                more = self._violators(models, (yield from wave.gradients(models)), working)
+                excess = self._excess(models, (yield from wave.gradients(models)), working)
+                if len(working) >= self._most_working and (short := excess.max(1) > 1).any():
+                    self.fall_short()
+                    for model in compress(models, short):
+                        model.df = np.nan
+                    if not (models := list(compress(models, ~short))):
+                        return
+                worst = np.argsort(-excess.max(0), kind="stable")[: max(len(working), _LEAST_ADDED)]
+                more = worst[excess.max(0)[worst] > 1][: max(self._most_working - len(working), 0)]
                 if len(more):
                     for model in models:
                         model.quadratic = None
@@ -62,14 +82,17 @@ class Streamed(Fitter):
             if not models:
                 return
 
-    def _violators(self, models: Sequence[Model], gradients: Floats, working: Indices) -> Indices:
-        excess = np.nan_to_num(np.abs(gradients) / [model.net.l1 for model in models], posinf=0).reshape(
-            -1, self.columns
-        )
+    @property
+    def _most_working(self) -> int:
+        """Without a bulk, the number of columns has been limited already."""
+        return math.isqrt(entries_allowed(self.workspace) // 4) // self.family.outputs if self.bulk else self.columns
+
+    def _excess(self, models: Sequence[Model], gradients: Floats, working: Indices) -> Floats:
+        """By model and column outside the working set: over one if it would move."""
+        ratios = np.nan_to_num(np.abs(gradients) / [model.net.l1 for model in models], posinf=0)
+        excess = ratios.reshape(len(models), -1, self.columns).max(1) - 1e-9
         excess[:, working] = 0.0
-        worst = excess.max(0)
-        order = np.argsort(-worst, kind="stable")[: max(len(working), _LEAST_ADDED)]
-        return order[worst[order] > 1 + 1e-9]
+        return excess
 
     def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:
         model = Model(cells, net.times(np.inf), self.start)
@@ -103,19 +126,18 @@ class Streamed(Fitter):
         room = max(_WAVE_ENTRIES // len(self.start), 1)
         size = min(len(penalties) if self._narrow else _WAVE_PENALTIES, room)
         if not self._narrow:
-            dense = min(2 * int(self._in_any(starts != 0).sum()) + _LEAST_ADDED, self.layout.dense)
+            dense = min(2 * int(self._in_any(starts != 0).sum()) + _LEAST_ADDED, self._dense)
             allowed = hessians_allowed(self, dense)
             size = size if self.family.is_linear else min(size, allowed)
             room = min(room, allowed * size if self.family.is_linear else allowed)
-        found = []
-        for first in range(0, len(sets), step := max(room // size, 1)):
+        # Among so many columns, each set chooses its own noise, and a working set for all would be several times any.
+        found, alone = [], self.bulk and self._in_any(starts != 0).sum() > _ALONE
+        for first in range(0, len(sets), step := 1 if alone else max(room // size, 1)):
             found += yield from self._paths(sets[first : first + step], penalties, starts, size)
         return found
 
     def _paths(self, sets: Sequence[Flags], penalties: Floats, guide: Floats, size: int) -> Plan[list[Trained]]:
-        tolerance = _FOLD_TOLERANCE * (
-            _LOOSER if self.cells.census.stored_rows * self.layout.dense > _MANY_VALUES else 1
-        )
+        tolerance = _FOLD_TOLERANCE * (_LOOSER if self.cells.census.stored_rows * self._dense > _MANY_VALUES else 1)
         nets, done = [self.net(cells) for cells in sets], [list[Model]() for _ in sets]
         for start in range(0, len(penalties), size):
             places, waves = range(start, min(start + size, len(penalties))), []

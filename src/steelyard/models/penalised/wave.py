@@ -87,21 +87,26 @@ class Wave:
     def _quadratic(self, square: Floats) -> Quadratic:
         return Quadratic(square, self.fitter.family.outputs * self.fitter.family.coupled)
 
-    @property
-    def _dense(self) -> Indices:
-        return self.working[self.working < self.fitter.layout.dense]
+    @cached_property
+    def _slotted(self) -> Flags:
+        return (self.working >= self.fitter.layout.dense) & (self.working < self.fitter.layout.width)
 
     @property
+    def _dense(self) -> Indices:
+        return self.working[~self._slotted]
+
+    @cached_property
     def _places(self) -> Indices:
         """Of the working columns in a probe's lines."""
-        dense, layout = len(self._dense), self.fitter.layout
-        return np.append(np.arange(dense), self.working[dense:] - layout.dense + dense)
+        slotted = self.working - self.fitter.layout.dense + len(self._dense)
+        return np.where(self._slotted, slotted, np.cumsum(~self._slotted) - 1)
 
     def _probe(self, models: Sequence[Model], points: Sequence[Floats]) -> Probe:
         layout = self.fitter.layout
         lines = np.zeros((len(models) * self.fitter.family.outputs, len(self._dense) + sum(layout.slots)))
         lines[:, self._places] = np.reshape(points, (len(lines), -1))
-        return Probe(self.fitter.family, layout, self._dense, lines, np.array([model.cells for model in models]))
+        sets = np.array([model.cells for model in models])
+        return Probe(self.fitter.family, layout, self._dense, lines, sets, self.fitter.bulk)
 
     def _evaluate(self, probe: Probe, label: str) -> Plan[Evaluation]:
         return summarise(self.fitter.dealt.view, partial(Evaluation, probe), label)
