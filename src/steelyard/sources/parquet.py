@@ -126,8 +126,7 @@ class ParquetReader:
             schema |= self._declared_orders(declared) if footer.num_rows else {}
         places = stored if len(names) == len(stored) else {name: stored[name] for name in names}
         runs = _runs([group.num_rows for group in groups], target)
-        # Thousands of small files would otherwise hold thousands of footers.
-        shared = (self._kept or _READ_AGAIN) if len(runs) > 1 else None
+        shared = self._kept or (_READ_AGAIN if len(runs) > 1 else None)
         return schema, [_RowGroups(self.file, shared, run, rows, places, coded, batch_rows) for run, rows in runs]
 
     def _declares_order(self, field: Any) -> bool:
