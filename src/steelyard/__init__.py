@@ -6,6 +6,7 @@ lazy from steelyard.contracts.errors import SteelyardError
 lazy from steelyard.models.classes.generative import LDA, NaiveBayes
 lazy from steelyard.models.glm.model import GLM
 lazy from steelyard.models.learners.learner import Learner
+lazy from steelyard.models.matrices.model import Completion, Recommender
 lazy from steelyard.models.penalised.conquer import SplitAndConquer
 lazy from steelyard.models.penalised.lasso import Lasso
 lazy from steelyard.models.penalised.stepwise import Stepwise
@@ -14,6 +15,7 @@ lazy from steelyard.models.robust.huber import Huber
 lazy from steelyard.models.robust.quantile import Quantile
 lazy from steelyard.models.smooth.loess import Loess
 lazy from steelyard.models.updating.online import Online
+lazy from steelyard.results.completion import CompletionFit
 lazy from steelyard.results.estimates import Estimates
 lazy from steelyard.results.evaluation import Evaluation
 lazy from steelyard.results.explanation import Explanation
@@ -21,6 +23,7 @@ lazy from steelyard.results.fit import Fit
 lazy from steelyard.results.online import OnlineFit
 lazy from steelyard.results.penalised import PenalisedFit
 lazy from steelyard.results.race import Race
+lazy from steelyard.results.recommending import RecommenderFit
 lazy from steelyard.results.saving import load
 lazy from steelyard.results.smooth import LocalFit, SmoothFit
 lazy from steelyard.verbs.compare import compare
@@ -34,6 +37,8 @@ __all__ = [
     "GLM",
     "LDA",
     "SVM",
+    "Completion",
+    "CompletionFit",
     "Estimates",
     "Evaluation",
     "Explanation",
@@ -49,6 +54,8 @@ __all__ = [
     "PenalisedFit",
     "Quantile",
     "Race",
+    "Recommender",
+    "RecommenderFit",
     "SmoothFit",
     "SplitAndConquer",
     "SteelyardError",

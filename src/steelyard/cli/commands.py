@@ -7,13 +7,13 @@ from typing import Any
 import click
 
 import steelyard as sy
-from steelyard.cli import judging, shared
+from steelyard.cli import judging, recommending, shared
 from steelyard.cli.models import MODEL_OPTIONS, model_options
 from steelyard.contracts.errors import SteelyardError, printable, quoted
 
 
 @click.group(
-    commands=judging.COMMANDS,
+    commands=[*judging.COMMANDS, recommending.recommend],
     context_settings={"help_option_names": ["-h", "--help"], "show_default": True, "max_content_width": 110},
 )
 @click.version_option(sy.__version__, message="steelyard %(version)s")
@@ -41,9 +41,10 @@ def app() -> None:
 @shared.plot
 @shared.plot_kind
 def fit(formula: str, data: list[str], **options: Any) -> None:
-    """Fit a regression.
+    """Fit a regression, or another model.
 
-    FORMULA is such as 'y ~ log(x) + C(group)'. DATA is files, folders or quoted globs.
+    FORMULA is such as 'y ~ log(x) + C(group)'; or for a matrix, its column of values.
+    DATA is files, folders or quoted globs.
     """
     from steelyard.cli import fitting
     from steelyard.verbs.fit import fit

@@ -1,5 +1,6 @@
 """What commands write to stdout."""
 
+import io
 import json
 import math
 import shutil
@@ -73,10 +74,18 @@ def _print_predictions(predictions: Predictions, source: Source, as_json: bool) 
         except (OSError, pl.exceptions.PolarsError) as error:
             raise SteelyardError(f"Cannot print the predictions: {first_line(error)}. Use --output.") from error
         held.seek(0)
-        if sys.stdout.isatty():
-            sys.stdout.writelines(printable(line.rstrip("\n")) + "\n" for line in held)
-        else:
-            shutil.copyfileobj(held, sys.stdout)
+        _print_lines(held)
+
+
+def print_table(table: pl.DataFrame) -> None:
+    _print_lines(io.StringIO(as_csv(table, header=True)))
+
+
+def _print_lines(held: IO[str]) -> None:
+    if sys.stdout.isatty():
+        sys.stdout.writelines(printable(line.rstrip("\n")) + "\n" for line in held)
+    else:
+        shutil.copyfileobj(held, sys.stdout)
 
 
 def _write_csv(counter: _Counted, file: IO[str]) -> None:

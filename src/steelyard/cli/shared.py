@@ -35,7 +35,7 @@ test = click.option(
 exp = click.option("--exp", is_flag=True, help="Show odds ratios or rate ratios.")
 save = click.option("--save", metavar="FILE", help="Save the model, for predict or update.")
 plot = click.option("--plot", metavar="FILE", help="Draw a .png, .svg or .pdf.")
-plot_kind = click.option("--plot-kind", help="coefficients, path, error, effects or progress, as the model has them.")
+plot_kind = click.option("--plot-kind", help="Such as coefficients, path, error or tuning, as the model has them.")
 
 
 def inference(command: Callable[..., None]) -> Callable[..., None]:

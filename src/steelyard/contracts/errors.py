@@ -1,6 +1,7 @@
 """The one exception that users see, and the wording that its messages share."""
 
 import difflib
+import math
 from collections.abc import Collection, Iterable
 from numbers import Real
 
@@ -55,6 +56,12 @@ def require_whole(name: str, value: object, least: int, most: int) -> int:
     if not isinstance(value, Real) or not least <= float(value) <= most or value % 1:
         raise SteelyardError(f"{name} must be a whole number from {least:,} to {most:,}, not {value!r}.")
     return int(value)  # type: ignore[call-overload]
+
+
+def require_positive(name: str, value: object) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
+        raise SteelyardError(f"{name} must be a number above zero, not {quoted(value)}.")
+    return float(value)
 
 
 def too_large() -> SteelyardError:

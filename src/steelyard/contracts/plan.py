@@ -68,6 +68,8 @@ class Tasks:
     label: str
     task_bytes: int = 0
     """What one needs, so that no more run at once than the memory limit allows."""
+    at_hand: bool = False
+    """Whether they are so short that sending them to workers would be a waste."""
 
 
 type Plan[T] = Generator[Pass | Peek | Tasks, Any, T]
@@ -98,9 +100,11 @@ def _listed[T](task: Callable[[], T]) -> _Results[T]:
     return _Results([task()])
 
 
-def map_tasks[T](work: Sequence[Callable[[], T]], label: str, task_bytes: int = 0) -> Plan[list[T]]:
+def map_tasks[T](
+    work: Sequence[Callable[[], T]], label: str, task_bytes: int = 0, at_hand: bool = False
+) -> Plan[list[T]]:
     """Every task's result, in order."""
-    return (yield Tasks([partial(_listed, task) for task in work], label, task_bytes)) if work else []
+    return (yield Tasks([partial(_listed, task) for task in work], label, task_bytes, at_hand)) if work else []
 
 
 def feed_tasks[M: Mergeable](consumer: M, work: Sequence[Callable[[], Any]], label: str) -> Plan[M]:

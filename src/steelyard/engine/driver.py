@@ -4,7 +4,7 @@ How rows are divided into tasks depends on the table alone, so the number of thr
 changes an answer.
 """
 
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from functools import partial
@@ -91,6 +91,12 @@ class Driver:
             self.workspace.progress(label, done / total)
             yield block
 
+    def results[T](self, tasks: Sequence[Callable[[], T]], label: str) -> Iterator[T]:
+        """In order, from threads. Only a few are found ahead of a slow consumer."""
+        for done, result in enumerate(self._in_order(tasks), 1):
+            self.workspace.progress(label, done / len(tasks))
+            yield result
+
     def forget(self) -> None:
         """Give the kept blocks' memory back to the system."""
         self._cache = BlockCache(self.workspace)
@@ -102,7 +108,7 @@ class Driver:
         return in_order(self._pool, (partial(_quietly, task) for task in tasks), ahead)
 
     def _tasks(self, request: Tasks) -> Any:
-        if self._workers:
+        if self._workers and not request.at_hand:
             results = (result for result, _ in self._workers.results(request, self._stop))
         else:
             results = (result for result in self._in_order(request.work, request.task_bytes))

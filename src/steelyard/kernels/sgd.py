@@ -5,8 +5,8 @@ from numpy.typing import NDArray
 
 from steelyard.contracts.arrays import Floats, Keys
 from steelyard.kernels.compiling import kernel
-from steelyard.kernels.eights import load, plus_times, store
 from steelyard.kernels.hashing import mix
+from steelyard.kernels.vectors import load, plus_times, store
 
 IDENTITY, LOGIT, LOG = range(3)
 DRAW_BITS, MOST_RATES = 10, 8

@@ -104,7 +104,7 @@ class Target:
 
     def lines(self, predictions: pl.DataFrame) -> Floats:
         """From what any predictor of this outcome gives. NaN where it gives nothing."""
-        names = predictions.columns[1:]
+        names = [name for name in predictions.columns[1:] if name != "cold"]
         if not names:
             return predictions.to_series().cast(pl.Float64).to_numpy()[None]
         found = predictions[:, 1:].to_numpy().T

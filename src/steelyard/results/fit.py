@@ -245,7 +245,7 @@ class Fit(MaybePartial, Printed):
             where: Predict only the rows that meet this condition.
             output: Stream to this file and return its path, instead of returning a frame.
             interval: "mean" for the expected outcome, or "prediction" for one new outcome.
-            unseen: For a level that the fit never saw, "error" or "null".
+            unseen: For a level that the fit never saw, "error" or "null". A completion marks it `cold` instead.
             keep: Columns of `data`, such as ids, to copy into the result.
         """
         predictions = self._predictions(interval, confidence, unseen, keep, memory_limit)
@@ -263,16 +263,19 @@ class Fit(MaybePartial, Printed):
         require_choice("unseen", unseen, ("error", "null"))
         if interval is not None:
             require_choice("interval", interval, ("mean", "prediction"))
-            self._needs_errors("An interval")
-            if interval not in self._predictor.intervals:
-                other = "".join(f" Use interval={one!r}." for one in self._predictor.intervals)
-                raise SteelyardError(f"This kind of model has no {interval} interval.{other}")
+            self._check_interval(interval)
         forecast = Forecast(interval, self._level(confidence), unseen)
         kept = [keep] if isinstance(keep, str) else list(keep)
         return Predictions(self._predictor, self._uncertainty, forecast, kept, memory_limit)
 
+    def _check_interval(self, interval: str) -> None:
+        self._needs_errors("An interval")
+        if interval not in self._predictor.intervals:
+            other = "".join(f" Use interval={one!r}." for one in self._predictor.intervals)
+            raise SteelyardError(f"This kind of model has no {interval} interval.{other}")
+
     def plot(self, kind: str | None = None, *, output: _Path | None = None) -> Figure:
-        """A Matplotlib figure. Every fit has the kind "coefficients"; some have others, and show one by default."""
+        """A Matplotlib figure. Most fits have the kind "coefficients"; some have others, and show one by default."""
         kind = self._usual_plot if kind is None else kind
         require_choice("kind of plot", kind, self._PLOTS)
         figure = self._figure(kind)

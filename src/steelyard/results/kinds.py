@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from typing import Any
 
 from steelyard.models.contract import Fitted
+from steelyard.models.matrices.recipe import Search, Seen
 from steelyard.models.penalised.path import Path
 from steelyard.models.smooth.additive import Curves
 from steelyard.models.smooth.loess import Points
 from steelyard.models.updating.online import Progress
 from steelyard.models.updating.squares import Squares
 from steelyard.procedures.uncertainty import Uncertainty
+from steelyard.results.completion import CompletionFit
 from steelyard.results.fit import Account, Fit
 from steelyard.results.online import OnlineFit
 from steelyard.results.penalised import PenalisedFit
+from steelyard.results.recommending import RecommenderFit
 from steelyard.results.smooth import LocalFit, SmoothFit
 
 RESULTS: dict[Any, type[Fit]] = {
@@ -21,6 +24,8 @@ RESULTS: dict[Any, type[Fit]] = {
     Points: LocalFit,
     Progress: OnlineFit,
     Squares: Fit,
+    Search: CompletionFit,
+    Seen: RecommenderFit,
 }
 
 

@@ -21,6 +21,19 @@ from steelyard.sources.schema import empty_frame
 from steelyard.sources.writing import check_output, write_frames
 
 
+def gathered(
+    first: pl.DataFrame,
+    rest: Iterator[pl.DataFrame],
+    output: str | os.PathLike[str] | None,
+    inputs: Sequence[str | Path],
+) -> pl.DataFrame | Path:
+    """As one frame, or streamed to a file."""
+    if output is None:
+        return pl.concat([first, *rest])
+    write_frames(chain([first], rest), output, inputs)
+    return Path(output)
+
+
 @dataclass(frozen=True)
 class Predictions:
     predictor: Predictor
@@ -48,7 +61,8 @@ class Predictions:
         keep = list(dict.fromkeys(self.keep))
         needed = list(dict.fromkeys([*keep, *self.predictor.inputs(self.forecast)])) or list(source.columns[:1])
         require_columns(needed, source.columns, source.label)
-        if clash := [name for name in keep if name in ("prediction", "lower", "upper")]:
+        ours = ("prediction", "lower", "upper", *["cold"] * (self.predictor.kind == "matrix"))
+        if clash := [name for name in keep if name in ours]:
             raise SteelyardError(f"Cannot keep {quoted(clash[0])}: the result has a column of that name.")
         intent = self.predictor.trained_on.intent
         # Kept columns are copied, so ids in a text file stay as they were spelled.

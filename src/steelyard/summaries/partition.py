@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 import polars as pl
@@ -91,7 +91,7 @@ class _Partition[T](ABC):
     """A summary of blocks of (rows, the shard of each)."""
 
     def __init__(self, shards: int, store: Store) -> None:
-        self.shards, self._store = shards, store
+        self.shards, self.store = shards, store
         self._runs: list[_Run] = []
         self._waiting: list[tuple[T, Codes]] = []
         self._waiting_runs = 0.0
@@ -117,7 +117,7 @@ class _Partition[T](ABC):
             self._waiting, self._waiting_runs = [], 0.0
             run = self._pack(self._join(list(blocks)), np.concatenate(shards))
             assert isinstance(run.content, np.ndarray)
-            self._runs.append(replace(run, content=self._store.keep(run.content)))
+            self._runs.append(replace(run, content=self.store.keep(run.content)))
         return self
 
     def read(self, shard: int) -> Iterator[T]:
@@ -149,24 +149,34 @@ class _Partition[T](ABC):
     def _unpack(self, content: np.ndarray, fields: int) -> T: ...
 
 
-class LinePartition(_Partition[Floats]):
-    """Of numbers, as (fields, rows) arrays."""
+class _Lines[T: np.ndarray](_Partition[T]):
+    """Of (fields, rows) arrays."""
 
-    def _share_of_run(self, rows: Floats) -> float:
+    _dtype: type
+
+    def _share_of_run(self, rows: T) -> float:
         return rows.nbytes / _RUN_BYTES
 
-    def _join(self, blocks: list[Floats]) -> Floats:
-        return blocks[0] if len(blocks) == 1 else np.concatenate(blocks, axis=1)
+    def _join(self, blocks: list[T]) -> T:
+        return blocks[0] if len(blocks) == 1 else cast(T, np.concatenate(blocks, axis=1))
 
-    def _pack(self, rows: Floats, shards: Codes) -> _Run:
+    def _pack(self, rows: T, shards: Codes) -> _Run:
         starts = starts_of(shards, self.shards)
-        flat = rows.ravel() if self.shards == 1 else np.empty(rows.size)
+        flat = rows.ravel() if self.shards == 1 else np.empty(rows.size, rows.dtype)
         if self.shards > 1:
             place_by_shard(np.ascontiguousarray(rows), shards, starts, flat)
-        return _Run(flat.view(np.uint8), 8 * len(rows) * starts, len(rows))
+        return _Run(flat.view(np.uint8), rows.itemsize * len(rows) * starts, len(rows))
 
-    def _unpack(self, content: np.ndarray, fields: int) -> Floats:
-        return content.view(np.float64).reshape(fields, -1)
+    def _unpack(self, content: np.ndarray, fields: int) -> T:
+        return cast(T, content.view(self._dtype).reshape(fields, -1))
+
+
+class LinePartition(_Lines[Floats]):
+    _dtype = np.float64
+
+
+class CodePartition(_Lines[Codes]):
+    _dtype = np.uint32
 
 
 class FramePartition(_Partition[pl.DataFrame]):

@@ -195,9 +195,13 @@ class Assessment:
         self, names: list[str], scored: Scored, query: Expression, k: int, notes: list[str]
     ) -> tuple[pl.DataFrame, pl.DataFrame]:
         queries = self.driver.run(ranking.rank_queries(scored, query, k, self.driver.workspace))
-        texts = {name: f"mean({name})" for name in names} | {f"{n} ": f"mean({n} - `baseline {n}`)" for n in names}
-        found = self._estimate(texts, queries)
         notes.append(f"{' and '.join(names)}: means over {sum(queries.part_rows):,} independent queries, with k = {k}.")
+        return self.of_means(names, queries)
+
+    def of_means(self, names: list[str], table: Table) -> tuple[pl.DataFrame, pl.DataFrame]:
+        """Of columns of scores, each with its baseline's beside it; and of their differences."""
+        texts = {name: f"mean({name})" for name in names} | {f"{n} ": f"mean({n} - `baseline {n}`)" for n in names}
+        found = self._estimate(texts, table)
         return (own := found.filter(pl.col("term").is_in(names))), _differences(own, found, {}, self.confidence)
 
     def _judge(self, score: Score, scored: Scored, most: int, notes: list[str]) -> tuple[Judge, Floats]:

@@ -20,10 +20,12 @@ from steelyard.procedures.options import check_confidence
 from steelyard.procedures.scoring.ledger import read_ledger
 from steelyard.procedures.scoring.predicting import Forecaster
 from steelyard.procedures.scoring.units import check_units
+from steelyard.results.completion import CompletionFit
 from steelyard.results.evaluation import Evaluation
 from steelyard.results.fit import Fit
 from steelyard.summaries.sample import sample_rows
 from steelyard.verbs.assessing import DRIFT_ROWS, Assessment, named_scores, score_columns
+from steelyard.verbs.assessing_matrices import assess_matrix
 from steelyard.verbs.scan import scan
 
 
@@ -59,7 +61,7 @@ def evaluate(
             function; or a list or dict of those.
         where, by, cluster, frequency_weights, sampling_weights: As for `sy.estimate`.
         time: A column that orders rows that depend on their neighbours. Twenty stretches of it count as clusters.
-        k: For `precision_at_k` and `ndcg`. By default a tenth of the rows, or with `query` ten.
+        k: For `precision_at_k` and `ndcg`. By default a tenth of the rows, or with `query` or a recommender ten.
         query: A column whose equal values mark the rows that are ranked against each other.
         training: The rows that the model was fitted to, for drift. A model from `sy.compare` needs none.
         ledger: A file that makes `data` a reusable holdout. Only the best score so far is told.
@@ -114,6 +116,8 @@ def evaluate(
         )
         if ledger is not None:
             return assessment.on_ledger(table, target, forecaster, scores, ledger)
+        if isinstance(model, CompletionFit):
+            return assess_matrix(assessment, model, table, target, scores, k, profile)
         return assessment.of(table, target, forecaster, scores, k=k, profile=profile)
 
 

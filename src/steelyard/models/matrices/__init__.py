@@ -1,0 +1,1 @@
+"""Matrices that are mostly missing: completion, robust factorisation and recommendation."""
