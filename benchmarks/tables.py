@@ -82,3 +82,23 @@ def tangled(rng, rows):
     eta = np.sin(2 * x[0]) + x[1] * x[2] / 2 + np.abs(x[3]) * (x[4] > 0) + _slopes(50)[group] * (1 + x[5]) - 1
     y = rng.random(rows) < expit(eta + _slopes(14) @ x[6:] / 2)
     return _frame(x, y.astype(np.int64)).with_columns(group="g" + pl.Series(group).cast(pl.String))
+
+
+def ratings(rng, entries, rank, skewed, noise=0.5):
+    """Distinct cells of a low-rank matrix with biases, in random order: five users to an item.
+
+    If `skewed`, the k-th busiest id has entries in proportion to (k + 50) ** -0.8, less those that repeated.
+    """
+    each = max(100, 5 * rank)
+    counts, lines, drawn = (max(entries // each, 2000), max(entries // (5 * each), 1000)), [], []
+    for count in counts:
+        lines.append(rng.normal(size=(count, rank + 1)).astype(np.float32) * rank**-0.25)
+        through = np.cumsum((rng.permutation(count) + 50.0) ** (-0.8 * skewed))
+        drawn.append(np.searchsorted(through, rng.random(int(entries * (1.1 + 0.5 * skewed))) * through[-1]))
+    cells = pl.DataFrame({"user": drawn[0], "item": drawn[1]}).unique(maintain_order=True)[: int(1.02 * entries)]
+    values = []
+    for some in cells.iter_slices(200_000):
+        left, right = (own[ids.to_numpy()] for own, ids in zip(lines, some, strict=True))
+        biases = (left[:, 0] + right[:, 0]) * rank**0.25 / 2
+        values.append(3 + biases + np.einsum("ij,ij->i", left[:, 1:], right[:, 1:]) + rng.normal(0, noise, len(left)))
+    return cells.with_columns(rating=np.concatenate(values))

@@ -54,7 +54,7 @@ def merge_repeats(entries: Ordered, places: Indices, rule: int, shift: float) ->
                 places[other], others[own], values[own] = kept, other, value
                 counts[np.uint64(kept - first)], kept = 1, kept + 1
                 continue
-            place, repeated = places[other] - first, (slot // PURPOSES, np.int64(other))
+            place, repeated = places[other] - first, (slot // PURPOSES, int(other))
             sums[place] = value + (values[first + place] if counts[place] == 1 else sums[place])
             counts[place] += 1
             total = sums[place] + (counts[place] - 1) * shift

@@ -11,7 +11,8 @@ from steelyard.kernels.entries import PURPOSES, Ordered
 from steelyard.kernels.vectors import dot, load_wide, over, plus_times, prefetch, store, times
 
 Size = tuple[int, ...]
-_AHEAD = np.uint64(12)
+_AHEAD, _RUN = np.uint64(16), np.uint64(64)
+_WAY, _PULL, _ZERO = range(3)
 
 
 @kernel
@@ -33,42 +34,47 @@ def improve_lines(
     """
     (starts, ids, values), width, loss, gain = entries, lines.shape[1], 0.0, 0.0
     a, b, c, d = terms[4, 0], terms[4, 1], terms[4, 2], terms[4, 3]
-    spare, last = np.zeros((2, width), np.float32), np.uint64(max(len(ids) - 1, 0))
+    state, errors, last = np.zeros((3, width), np.float32), np.empty(_RUN, np.float32), np.uint64(max(len(ids) - 1, 0))
     for own in range(len(lines)):
         start, stop = np.uint64(starts[PURPOSES * own]), np.uint64(starts[PURPOSES * own + used])
-        point = load_wide(lines, own * width, size)
-        pull = plus_times(load_wide(spare, width, size), -1, times(load_wide(terms, 0, size), point))
-        for k in range(len(shared)):
-            pull = plus_times(pull, -lines[own, k], load_wide(shared, k * width, size))
-        for at in range(start, stop):
-            prefetch(others, np.int64(ids[min(at + _AHEAD, last)]) * width, size)
-            other = load_wide(others, np.int64(ids[at]) * width, size)
-            error = c + d * values[at] - (a + b * values[at]) * dot(point, other)
-            pull, loss = plus_times(pull, error, other), loss + error * error
-        bends = plus_times(load_wide(terms, 2 * width, size), stop - start, load_wide(terms, width, size))
-        ease = over(load_wide(terms, 3 * width, size), bends)
-        way = times(ease, pull)
-        left = dot(way, pull)
-        least = np.float32(1e-12) * left + np.float32(1e-30)
-        for _ in range(steps):
+        store(state, _WAY * width, load_wide(lines, own * width, size))
+        left = least = np.float32(0)
+        # The first round finds the gradient, and each later one the Hessian times the way. Both are negated.
+        for step in range(steps + 1):
+            way, pulling = load_wide(state, _WAY * width, size), np.float32(step == 0)
+            total = plus_times(load_wide(state, _ZERO * width, size), -1, times(load_wide(terms, 0, size), way))
+            for k in range(len(shared)):
+                total = plus_times(total, -state[_WAY, k], load_wide(shared, k * width, size))
+            for first in range(start, stop, _RUN):
+                # Apart, each of these loops has registers enough.
+                first, count, squares = np.uint64(first), np.uint64(min(_RUN, stop - np.uint64(first))), np.float32(0)
+                way = load_wide(state, _WAY * width, size)
+                for at in range(count):
+                    if not step:
+                        prefetch(others, np.int64(ids[min(first + at + _AHEAD, last)]) * width, size)
+                    errors[at] = dot(way, load_wide(others, np.int64(ids[first + at]) * width, size))
+                for at in range(count):
+                    errors[at] = pulling * (c + d * values[first + at]) - (a + b * values[first + at]) * errors[at]
+                    squares += errors[at] * errors[at]
+                for at in range(count):
+                    total = plus_times(total, errors[at], load_wide(others, np.int64(ids[first + at]) * width, size))
+                loss += pulling * squares
+            way, before = load_wide(state, _WAY * width, size), left
+            if step:
+                curvature = -dot(way, total)
+                if not curvature > 0:
+                    break
+                store(lines, own * width, plus_times(load_wide(lines, own * width, size), left / curvature, way))
+                total = plus_times(load_wide(state, _PULL * width, size), left / curvature, total)
+                gain += left * left / curvature
+            bends = plus_times(load_wide(terms, 2 * width, size), stop - start, load_wide(terms, width, size))
+            eased = times(over(load_wide(terms, 3 * width, size), bends), total)
+            left = dot(eased, total)
+            least = least if step else np.float32(1e-12) * left + np.float32(1e-30)
             if not left > least:
                 break
-            bent = times(load_wide(terms, 0, size), way)
-            store(spare, 0, way)
-            for k in range(len(shared)):
-                bent = plus_times(bent, spare[0, k], load_wide(shared, k * width, size))
-            for at in range(start, stop):
-                other = load_wide(others, np.int64(ids[at]) * width, size)
-                bent = plus_times(bent, (a + b * values[at]) * dot(way, other), other)
-            curvature = dot(way, bent)
-            if not curvature > 0:
-                break
-            length = left / curvature
-            point, pull, gain = plus_times(point, length, way), plus_times(pull, -length, bent), gain + length * left
-            eased, before = times(ease, pull), left
-            left = dot(eased, pull)
-            way = plus_times(eased, left / before, way)
-        store(lines, own * width, point)
+            store(state, _PULL * width, total)
+            store(state, _WAY * width, plus_times(eased, left / before if step else np.float32(0), way))
     return loss, gain
 
 

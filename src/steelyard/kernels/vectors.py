@@ -1,5 +1,6 @@
 """Some floats as one value, for loops that Numba would not vectorise: it keeps no short run of sums in registers."""
 
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -9,18 +10,31 @@ from numba.extending import intrinsic, models, register_model
 
 LANES = 8
 _CACHE_LINE = 64
+_FUSED = ("contract",)
 
 
 class _Vector(types.Type):  # type: ignore[misc]
-    def __init__(self, dtype: Any, count: int) -> None:
-        self.dtype, self.count = dtype, count
-        super().__init__(f"{count} of {dtype}")
+    """In parts of eight. LLVM would take a single vector apart unless its length were a power of two."""
+
+    def __init__(self, dtype: Any, parts: int) -> None:
+        self.dtype, self.parts = dtype, parts
+        super().__init__(f"{parts} eights of {dtype}")
 
 
 @register_model(_Vector)
 class _Model(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: Any) -> None:
-        super().__init__(manager, kind, ir.VectorType(manager.lookup(kind.dtype).get_value_type(), kind.count))
+        part = ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES)
+        super().__init__(manager, kind, ir.ArrayType(part, kind.parts))
+
+
+def _parts(builder: Any, *vectors: Any) -> Iterator[tuple[Any, ...]]:
+    return zip(*(cgutils.unpack_tuple(builder, vector) for vector in vectors), strict=True)
+
+
+def _lanes(builder: Any, part: Any, lanes: Iterable[int]) -> Any:
+    numbers = list(lanes)
+    return builder.shuffle_vector(part, part, ir.Constant(ir.VectorType(ir.IntType(32), len(numbers)), numbers))
 
 
 def sized(width: int) -> tuple[int, ...]:
@@ -35,18 +49,20 @@ def _address(context: Any, builder: Any, signature: Any, arguments: Any, kind: A
 
 def _load(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     kind = context.get_value_type(signature.return_type)
-    return builder.load(_address(context, builder, signature, arguments, kind), align=4)
+    first = _address(context, builder, signature, arguments, kind.element)
+    parts = [builder.load(builder.gep(first, [ir.IntType(32)(at)]), align=4) for at in range(kind.count)]
+    return cgutils.pack_array(builder, parts)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def load(typing: Any, array: Any, start: Any) -> Any:
     """`array.flat[start:start + 8]`."""
-    return _Vector(array.dtype, LANES)(array, types.int64), _load
+    return _Vector(array.dtype, 1)(array, types.int64), _load
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def load_wide(typing: Any, array: Any, start: Any, size: Any) -> Any:
-    return _Vector(array.dtype, LANES * len(size))(array, types.int64, size), _load
+    return _Vector(array.dtype, len(size))(array, types.int64, size), _load
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -66,7 +82,9 @@ def prefetch(typing: Any, array: Any, start: Any, size: Any) -> Any:
 @intrinsic  # type: ignore[untyped-decorator]
 def store(typing: Any, array: Any, start: Any, vector: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        builder.store(arguments[2], _address(context, builder, signature, arguments, arguments[2].type), align=4)
+        first = _address(context, builder, signature, arguments, arguments[2].type.element)
+        for at, (part,) in enumerate(_parts(builder, arguments[2])):
+            builder.store(part, builder.gep(first, [ir.IntType(32)(at)]), align=4)
 
     return types.void(array, types.int64, vector), generate
 
@@ -76,36 +94,38 @@ def plus_times(typing: Any, vector: Any, scale: Any, other: Any) -> Any:
     """`vector + scale * other`."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        first = builder.insert_element(ir.Constant(arguments[0].type, ir.Undefined), arguments[1], ir.IntType(32)(0))
-        scales = builder.shuffle_vector(first, first, ir.Constant(ir.VectorType(ir.IntType(32), vector.count), None))
-        return builder.fadd(arguments[0], builder.fmul(scales, arguments[2], flags=["contract"]), flags=["contract"])
+        blank = ir.Constant(arguments[0].type.element, ir.Undefined)
+        scales = _lanes(builder, builder.insert_element(blank, arguments[1], ir.IntType(32)(0)), [0] * LANES)
+        parts = _parts(builder, arguments[0], arguments[2])
+        sums = [builder.fadd(own, builder.fmul(scales, more, flags=_FUSED), flags=_FUSED) for own, more in parts]
+        return cgutils.pack_array(builder, sums)
 
     return vector(vector, vector.dtype, vector), generate
 
 
+def _by_lane(operation: str, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+    return cgutils.pack_array(builder, [getattr(builder, operation)(*pair) for pair in _parts(builder, *arguments)])
+
+
 @intrinsic  # type: ignore[untyped-decorator]
 def times(typing: Any, vector: Any, other: Any) -> Any:
-    return vector(vector, vector), lambda context, builder, signature, arguments: builder.fmul(*arguments)
+    return vector(vector, vector), lambda *given: _by_lane("fmul", *given)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def over(typing: Any, vector: Any, other: Any) -> Any:
-    return vector(vector, vector), lambda context, builder, signature, arguments: builder.fdiv(*arguments)
+    return vector(vector, vector), lambda *given: _by_lane("fdiv", *given)
 
 
 @intrinsic  # type: ignore[untyped-decorator]
 def dot(typing: Any, vector: Any, other: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def part(whole: Any, start: int, count: int) -> Any:
-            lanes = ir.Constant(ir.VectorType(ir.IntType(32), count), list(range(start, start + count)))
-            return builder.shuffle_vector(whole, whole, lanes)
-
-        total = None
-        for start in range(0, vector.count, LANES):
-            product = builder.fmul(*(part(one, start, LANES) for one in arguments), flags=["contract"])
-            total = product if total is None else builder.fadd(total, product, flags=["contract"])
+        total, *rest = (builder.fmul(*pair, flags=_FUSED) for pair in _parts(builder, *arguments))
+        for product in rest:
+            total = builder.fadd(total, product, flags=_FUSED)
         for half in (4, 2, 1):
-            total = builder.fadd(part(total, 0, half), part(total, half, half), flags=["nsz"])
+            halves = (_lanes(builder, total, range(start, start + half)) for start in (0, half))
+            total = builder.fadd(*halves, flags=_FUSED)
         return builder.extract_element(total, ir.IntType(32)(0))
 
     return vector.dtype(vector, vector), generate

@@ -6,6 +6,7 @@ every sweep makes the Hessians nearly diagonal, so that those steps go far.
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -47,7 +48,7 @@ def _improved(
 class Alternating(Solver):
     def solve(self, start: Factors, aim: Aim, effort: Effort) -> Plan[Factors]:
         factors, self.converged = self._seeded(start, aim), False
-        for sweep in range(effort.steps):
+        for sweep in range(1, effort.steps + 1):
             penalty = max(aim.penalty, effort.start * _EASING**sweep)
             factors, gained = yield from self.sweep(factors, replace(aim, penalty=penalty), effort.used)
             factors = factors.balanced()
@@ -68,7 +69,7 @@ class Alternating(Solver):
     def sweep(self, factors: Factors, aim: Aim, used: int) -> Plan[tuple[Factors, float]]:
         """Only the aim's rank of the factors moves. Also returns the gain, as a share of the loss."""
         lines, noise, count, gained = list(factors.lines), factors.noise, max(self.entries.count(used), 1), 0.0
-        squares = self.entries.sides[1].counts(used) @ np.square(lines[1])
+        squares: Any = self.entries.sides[1].counts(used) @ np.square(lines[1])
         steps = 1 if not aim.rank else _IMPLICIT_STEPS if aim.emphasis else _STEPS
         for side, own in enumerate(self.entries.sides):
             terms = line_terms(side, lines[1 - side], aim, noise, squares / count)

@@ -34,7 +34,7 @@ def _orthonormal(columns: Floats) -> Floats:
 
 def _compressed(left: Floats, right: Floats, rank: int) -> Pair:
     """The best approximation of their product at this rank, balanced."""
-    turns, _ = balancing([left.T @ left, right.T @ right])
+    turns = balancing([left.T @ left, right.T @ right])
     return left @ turns[0][:, :rank], right @ turns[1][:, :rank]
 
 

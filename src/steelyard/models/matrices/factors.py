@@ -32,15 +32,15 @@ def random_lines(key: np.uint64, count: int, width: int) -> Singles:
     return ((uniforms(key, count * width) - 0.5) * 12**0.5).astype(np.float32).reshape(count, width)
 
 
-def balancing(grams: Sequence[Floats]) -> tuple[list[Floats], Floats]:
+def balancing(grams: Sequence[Floats]) -> list[Floats]:
     """From the Gram matrices of two factors: what to multiply each by so that both have the same diagonal one.
 
-    That is their product's singular values, which are also returned. It is the form with the least sum of squares.
+    That has their product's singular values, and is the form with the least sum of squares.
     """
     roots = [vectors * np.sqrt(np.maximum(sizes, 0)) for sizes, vectors in map(np.linalg.eigh, grams)]
     left, sizes, right = np.linalg.svd(roots[0].T @ roots[1])
     eased = np.where(sizes > 1e-7 * sizes.max(initial=0) + 1e-30, sizes, np.inf) ** -0.5
-    return [roots[1] @ right.T * eased, roots[0] @ left * eased], sizes
+    return [roots[1] @ right.T * eased, roots[0] @ left * eased]
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,10 +89,10 @@ class Factors:
     def balanced(self) -> Factors:
         if not self.rank:
             return self
-        turns, _ = balancing([(own.T @ own).astype(float) for own in self.factors])
-        turned = []
+        turned, own = [], slice(BIASES, BIASES + self.rank)
+        turns = balancing([(lines.T @ lines)[own, own].astype(float) for lines in self.lines])
         for lines, turn in zip(self.lines, turns, strict=True):
-            whole, own = np.eye(lines.shape[1], dtype=np.float32), slice(BIASES, BIASES + self.rank)
+            whole = np.eye(lines.shape[1], dtype=np.float32)
             whole[own, own] = turn
             turned.append(np.matmul(lines, whole, out=blank_lines(len(lines), self.rank)))
         return replace(self, lines=(turned[0], turned[1]))

@@ -42,15 +42,15 @@ def _by_number(variable: Variable, dtype: pl.DataType) -> Callable[[pl.Series], 
     numbers, kind = numbers[places], next(name for name, own in LEVEL_TYPES.items() if own == dtype)
     shared, first = numbers.is_duplicated().to_numpy(), numbers.is_first_distinct().to_numpy()
     levels, shared = Levels(kind, tuple(numbers.filter(first))), np.append(shared[first], False)
-    places = np.append(places[first], variable.width).astype(np.uint32)
+    codes = np.append(places[first], variable.width).astype(np.uint32)
 
     def find(labels: pl.Series) -> Codes:
         found = levels.find(labels)
-        found[found == ABSENT] = len(places) - 1
+        found[found == ABSENT] = len(codes) - 1
         if shared[found].any():
             raise SteelyardError(
                 f"{now}, and several of its ids are the number {labels.filter(shared[found])[0]}. Give them as text."
             )
-        return places[found]
+        return codes[found]
 
     return find

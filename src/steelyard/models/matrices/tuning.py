@@ -22,7 +22,8 @@ _RANKED_ROWS, _RANKED = 2000, 50
 _FALL, _FAST_FALL, _LEAST_SHARE = 0.7, 0.4, 1e-5
 # Shares of the score: a gain that counts, a loss that dropping components may cost, and a gain that settles the rank.
 _GAIN, _NEAR, _CLEAR = 5e-4, 0.02, 0.01
-_TRIAL, _MOST_SWEEPS, _BIAS_SWEEPS = Effort(TUNING, 2e-3, 4), 100, 3
+_THRESHOLD_ROUNDS = 30
+_TRIAL, _MOST_SWEEPS, _BIAS_SWEEPS = Effort(TUNING, 2e-3, 4), 100, 2
 
 
 @dataclass(frozen=True)
@@ -120,8 +121,13 @@ class Tuner:
             aim = replace(aim, penalty=max(wishes.penalties, default=self._edge(start, aim) / 4))
             effort = Effort(TUNING + 1, wishes.tolerance, _MOST_SWEEPS, self._edge(start, aim))
             factors = yield from self._solver.solve(start, aim, effort)
-            while (new := self._with_threshold(factors, aim)).threshold < 0.9 * aim.threshold:
-                factors, aim = (yield from self._solver.solve(factors, new, replace(effort, start=0.0))), new
+            for _ in range(_THRESHOLD_ROUNDS * wishes.robust):
+                if 0.9 < (change := self._with_threshold(factors, aim).threshold / aim.threshold) < 1.1:
+                    break
+                # Halfway, since too small a threshold would let the penalty shrink the whole fit.
+                penalty = aim.penalty * (1 if wishes.penalties else change**0.5)
+                aim = replace(aim, threshold=aim.threshold * change**0.5, penalty=penalty)
+                factors = yield from self._solver.solve(factors, aim, replace(effort, start=0.0))
         else:
             best = yield from self._search(Trial(start, aim, self._score(start, aim)), ranks, emphases)
             factors, aim = best.factors, best.aim
@@ -160,13 +166,19 @@ class Tuner:
 
     def _descend(self, factors: Factors, aim: Aim, ladder: Iterable[float], least: int, top: float = 0) -> Plan[Trial]:
         """Down the penalties, each from the last one's fit, until they have stopped helping."""
-        best, idle = None, 0
+        best, idle, first, floor = None, 0, aim.threshold, 0.0
         for count, penalty in enumerate(ladder, 1):
-            aim = self._with_threshold(factors, replace(aim, penalty=penalty))
+            aim = self._with_threshold(factors, aim)
+            if not self._wishes.penalties:
+                # A residual pulls no harder than the threshold, so the penalty falls with that.
+                penalty = max(penalty * (aim.threshold / first if self._wishes.robust else 1), floor)
+            aim = replace(aim, penalty=penalty)
             # The user's penalties may be far apart.
             effort = replace(_TRIAL, steps=_MOST_SWEEPS, start=top) if self._wishes.penalties else _TRIAL
             factors, top = (yield from self._solver.solve(factors, aim, effort)), penalty
             trial = Trial(factors, aim, self._score(factors, aim))
+            # A normal prior implies the noise's variance over a component's size, which is at most about one.
+            floor = 0.0 if self._wishes.implicit else min(trial.score, penalty)
             self._tried.append((aim, trial.score))
             idle = 0 if not best or trial.score < (1 - _GAIN) * best.score else idle + 1
             best = best if best and best.score <= trial.score else trial
