@@ -187,7 +187,8 @@ def speed(folder):
 def huge(folder):
     write(folder, "skewed-10", HUGE)
     found = run("steelyard", "skewed-10", folder, "huge")
-    return f"100M entries at rank 10, with power-law counts: {cell(found)}, RMSE {found['rmse']:.4f}. The target of 4 GB is {verdict(found['peak'] <= 4e9)}."
+    target = f"The target of 4 GB is {verdict(found['peak'] <= 4e9)}."
+    return f"100M entries at rank 10, with power-law counts: {cell(found)}, RMSE {found['rmse']:.4f}. {target}"
 
 
 def accuracy(folder):

@@ -1,4 +1,4 @@
-"""Divide-Factor-Combine on the simulations of Mackey, Talwalkar and Jordan (2015), with every setting left to be chosen."""
+"""Divide-Factor-Combine on the simulations of Mackey, Talwalkar and Jordan (2015)."""
 
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor

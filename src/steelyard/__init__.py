@@ -4,6 +4,7 @@
 from steelyard.contracts.version import __version__ as __version__
 lazy from steelyard.contracts.errors import SteelyardError
 lazy from steelyard.models.classes.generative import LDA, NaiveBayes
+lazy from steelyard.models.denoising.model import Denoiser
 lazy from steelyard.models.glm.model import GLM
 lazy from steelyard.models.learners.learner import Learner
 lazy from steelyard.models.matrices.model import Completion, Recommender
@@ -16,6 +17,7 @@ lazy from steelyard.models.robust.quantile import Quantile
 lazy from steelyard.models.smooth.loess import Loess
 lazy from steelyard.models.updating.online import Online
 lazy from steelyard.results.completion import CompletionFit
+lazy from steelyard.results.denoising import DenoisedFit
 lazy from steelyard.results.estimates import Estimates
 lazy from steelyard.results.evaluation import Evaluation
 lazy from steelyard.results.explanation import Explanation
@@ -39,6 +41,8 @@ __all__ = [
     "SVM",
     "Completion",
     "CompletionFit",
+    "DenoisedFit",
+    "Denoiser",
     "Estimates",
     "Evaluation",
     "Explanation",

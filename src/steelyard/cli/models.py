@@ -19,6 +19,7 @@ MODELS = {
     "online": "Online",
     "completion": "Completion",
     "recommender": "Recommender",
+    "denoiser": "Denoiser",
     "learner": "Learner",
 }
 LEARNERS = ("boosting", "leaves", "tree", "forest", "neighbours", "kernel-svm", "neural-network")
@@ -66,6 +67,15 @@ MODEL_OPTIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "divide": ("Matrices: proj-ens, proj, rp, rp-ens, nys, nys-ens or partition.", {}),
     "blocks": ("Matrices: how many to divide into. Default: 10.", _COUNT),
     "tolerance": ("Matrices: the gain at which to end. Default: 0.001.", _NUMBER),
+    "signal": ("denoiser: cut, sparse-pca, ordering or matching.", {}),
+    "risk": ("denoiser: the expected sum of squared errors that will do.", _NUMBER),
+    "onto": ("denoiser: l1, hypersimplex, nuclear, elliptope or hull. Default: chosen.", {}),
+    "amplitude": ("denoiser: the size of the signal's entries.", _NUMBER),
+    "block": ("denoiser: the rows in sparse-pca's block.", _COUNT),
+    "band": ("denoiser: an ordering's value on each diagonal. Repeat it.", _NUMBER | {"multiple": True}),
+    "noise": ("denoiser: its standard deviation. Default: estimated.", _NUMBER),
+    "radius": ("denoiser: of the set, without --signal.", _NUMBER),
+    "height": ("denoiser: the matrix's rows, if it is not square.", _COUNT),
     "options": (
         "Learners: for the library, such as num_leaves=15. May be repeated.",
         {"metavar": "NAME=VALUE", "multiple": True},

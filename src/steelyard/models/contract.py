@@ -44,6 +44,7 @@ class Capabilities:
     wide: bool = False
     """Whether `.` may stand for more columns than X'WX could hold."""
     plots: tuple[str, ...] = ("coefficients",)
+    predicts: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -332,3 +333,10 @@ class Model(Protocol):
     capabilities: ClassVar[Capabilities]
 
     def recipe(self, source: Source, roles: Roles) -> Recipe: ...
+
+
+@runtime_checkable
+class Timed(Protocol):
+    """A model that meets a time limit by its choice of method, and not by reading fewer rows."""
+
+    def within(self, seconds: float) -> Model: ...

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from steelyard.models.contract import Fitted
+from steelyard.models.denoising.relaxation import Relaxation
 from steelyard.models.matrices.recipe import Search, Seen
 from steelyard.models.penalised.path import Path
 from steelyard.models.smooth.additive import Curves
@@ -12,6 +13,7 @@ from steelyard.models.updating.online import Progress
 from steelyard.models.updating.squares import Squares
 from steelyard.procedures.uncertainty import Uncertainty
 from steelyard.results.completion import CompletionFit
+from steelyard.results.denoising import DenoisedFit
 from steelyard.results.fit import Account, Fit
 from steelyard.results.online import OnlineFit
 from steelyard.results.penalised import PenalisedFit
@@ -26,6 +28,7 @@ RESULTS: dict[Any, type[Fit]] = {
     Squares: Fit,
     Search: CompletionFit,
     Seen: RecommenderFit,
+    Relaxation: DenoisedFit,
 }
 
 

@@ -15,12 +15,12 @@ from steelyard.engine.checkpoint import Checkpoint
 from steelyard.engine.driver import driving
 from steelyard.engine.resources import Resources
 from steelyard.kernels.devices import open_device
-from steelyard.models.contract import INFERENCES, RESAMPLING, Fitted, Model, Recipe
+from steelyard.models.contract import INFERENCES, RESAMPLING, Fitted, Model, Recipe, Timed
 from steelyard.models.glm.model import GLM
 from steelyard.procedures.choosing import choose_inference
 from steelyard.procedures.inference import Inference
 from steelyard.procedures.options import Options
-from steelyard.procedures.stopping.goals import Goals
+from steelyard.procedures.stopping.goals import Goals, parse_seconds
 from steelyard.procedures.stopping.pooling import pooled_uncertainty
 from steelyard.procedures.stopping.rounds import Work, stop_early
 from steelyard.procedures.stopping.sampling import Sampled
@@ -90,6 +90,8 @@ def fit(
     >>> sy.fit("y ~ x1 + x2", data, family="binomial").rows_used
     50000
     """
+    if time_limit is not None and isinstance(model, Timed):
+        model, time_limit = model.within(parse_seconds(time_limit)), None
     goals = Goals.checked(time_limit, margin, inference, checkpoint)
     model = _as_model(model, glm_options)
     given = dict(
