@@ -16,7 +16,7 @@ from benchmarks.publishing import ROOT, cell, data_folder, in_own_process, peak_
 
 ENTRIES, SMALL, HUGE = 10**7, 10**5, 10**8
 TARGET, EQUAL = 3, 1.002
-SWEEPS = (5, 6, 8, 10, 14)
+SWEEPS = (4, 5, 6, 8, 10, 14)
 JOBS = {f"{kind}-{rank}": (rank, kind == "skewed") for rank in (10, 50) for kind in ("even", "skewed")}
 MOVIELENS = Path(os.environ.get("MOVIELENS", ROOT.parent / "shared" / "data" / "movielens.parquet"))
 
@@ -39,15 +39,16 @@ def coo(frame, shape=None):
     return sparse.coo_matrix((values.astype(np.float32), (users.astype(np.int32), items.astype(np.int32))), shape)
 
 
-def cmfrec(frame, rank, penalty, sweeps, shape=None, **options):
-    """On ids that are already numbered, in 32 bits, and with threads of its own rather than BLAS's."""
+def cmfrec(frame, rank, penalty, sweeps, numbered=True, **options):
+    """In 32 bits, and with threads of its own rather than BLAS's. Only if it numbers the ids does it know new ones."""
     from cmfrec import CMF
     from threadpoolctl import threadpool_limits
 
     threadpool_limits(1, "blas")
 
     quick = {"finalize_chol": False, "precompute_for_predictions": False, "use_float": True, "nthreads": -1}
-    model = CMF(k=rank, lambda_=penalty, niter=sweeps, verbose=False, **quick | options).fit(coo(frame, shape))
+    model = CMF(k=rank, lambda_=penalty, niter=sweeps, verbose=False, **quick | options)
+    model.fit(coo(frame) if numbered else frame.to_pandas().set_axis(["UserId", "ItemId", "Rating"], axis=1))
     return lambda new: model.predict(new["user"].to_numpy(), new["item"].to_numpy())
 
 
@@ -138,7 +139,7 @@ def movielens(name, split):
         return [*errors, hit_rate(lists, test), sy.evaluate(liked, test).against_baseline()["baseline"][0]]
 
     def error(frame, new, rank, penalty, biases):
-        predict = cmfrec(frame, rank, np.array([biases, biases, *[penalty] * 4], float), 15, shape, finalize_chol=True)
+        predict = cmfrec(frame, rank, np.array([biases, biases, *[penalty] * 4], float), 15, False, finalize_chol=True)
         return rmse(new, np.clip(predict(new), 0.5, 5))
 
     rated = min(itertools.product((10, 30, 60), (7, 10, 13, 17), (2, 5, 10)), key=lambda own: error(inner, held, *own))

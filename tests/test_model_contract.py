@@ -55,6 +55,9 @@ EXAMPLES = {
     "LDA": [sy.LDA("g ~ x + y + h")],
     "Online": [sy.Online("y ~ x + h", rates=1)],
     "Learner": [sy.Learner("y ~ x + g", options={"num_iterations": 4, "learning_rate": 0.6, "num_leaves": 6})],
+    "Completion": [sy.Completion("y", row="site", column="I(10 * z // 1)", rank=2, penalty=3, divide="rp", blocks=2)],
+    "Recommender": [sy.Recommender("cost", user="site", item="I(10 * z // 1)", rank=3)],
+    "Denoiser": [sy.Denoiser(["x", "y", "z", "w"], onto="nuclear", radius=2)],
 }
 PUBLIC = [name for name in sy.__all__ if hasattr(getattr(sy, name), "capabilities")]
 MODELS = [model for name in PUBLIC for model in EXAMPLES.get(name, [])]
@@ -135,7 +138,7 @@ def test_counts_equal_repeated_rows(model, options):
     assert counted.statistics == pytest.approx(expected.statistics)
 
 
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("model", [model for model in MODELS if model.capabilities.predicts])
 def test_it_can_be_evaluated_and_explained(frame, model):
     fit = sy.fit(model, frame[:1000])
     scores, why = sy.evaluate(fit, frame[1000:]), fit.explain(frame[1000:1100])
@@ -147,10 +150,10 @@ def test_save_load_and_pickle(frame, tmp_path, model, options):
     fit = sy.fit(model, frame, **options)
     fit.save(tmp_path / "fit.sy")
     interval = None if fit.inference == "no error bars" else (None, *fit._predictor.intervals)[-1]
-    expected = fit.predict(frame, interval=interval)
+    expected = fit.predict(frame, interval=interval) if model.capabilities.predicts else None
     for copy in (sy.load(tmp_path / "fit.sy"), pickle.loads(pickle.dumps(fit))):  # noqa: S301
         assert copy.table().equals(fit.table()) and repr(copy) == repr(fit) and copy.notes == fit.notes
-        assert copy.predict(frame, interval=interval).equals(expected)
+        assert expected is None or copy.predict(frame, interval=interval).equals(expected)
 
 
 @pytest.fixture(scope="module")

@@ -24,6 +24,12 @@ def assign(key: np.uint64, share: float, loose: Codes) -> None:
 
 
 @kernel
+def find_bands(slots: Codes, bands: Codes, out: Codes) -> None:
+    for at in range(len(slots)):
+        out[at] = bands[slots[at] // np.uint32(PURPOSES)]
+
+
+@kernel
 def put_in_order(loose: Codes, first: int, starts: Indices, others: Codes, bits: Codes) -> None:
     """`starts` begins as zeros, and is for the slots from `first` on."""
     slots = loose[0]

@@ -45,23 +45,28 @@ def improve_lines(
             total = plus_times(load_wide(state, _ZERO * width, size), -1, times(load_wide(terms, 0, size), way))
             for k in range(len(shared)):
                 total = plus_times(total, -state[_WAY, k], load_wide(shared, k * width, size))
-            for first in range(start, stop, _RUN):
+            summed, curvature = 0.0, -dot(way, total)
+            for begun in range(start, stop, _RUN):
                 # Apart, each of these loops has registers enough.
-                first, count, squares = np.uint64(first), np.uint64(min(_RUN, stop - np.uint64(first))), np.float32(0)
+                first, count, squares = np.uint64(begun), np.uint64(min(_RUN, stop - np.uint64(begun))), np.float32(0)
                 way = load_wide(state, _WAY * width, size)
                 for at in range(count):
                     if not step:
                         prefetch(others, np.int64(ids[min(first + at + _AHEAD, last)]) * width, size)
                     errors[at] = dot(way, load_wide(others, np.int64(ids[first + at]) * width, size))
                 for at in range(count):
-                    errors[at] = pulling * (c + d * values[first + at]) - (a + b * values[first + at]) * errors[at]
-                    squares += errors[at] * errors[at]
-                for at in range(count):
+                    fitted = errors[at]
+                    errors[at] = pulling * (c + d * values[first + at]) - (a + b * values[first + at]) * fitted
+                    squares += errors[at] * (pulling * errors[at] - (np.float32(1) - pulling) * fitted)
+                # The last step needs only its length.
+                for at in range(count if step < steps else np.uint64(0)):
                     total = plus_times(total, errors[at], load_wide(others, np.int64(ids[first + at]) * width, size))
-                loss += pulling * squares
+                summed += squares
             way, before = load_wide(state, _WAY * width, size), left
-            if step:
-                curvature = -dot(way, total)
+            if not step:
+                loss += summed
+            else:
+                curvature += np.float32(summed)
                 if not curvature > 0:
                     break
                 store(lines, own * width, plus_times(load_wide(lines, own * width, size), left / curvature, way))

@@ -5,8 +5,7 @@ from scipy import optimize
 
 from steelyard.contracts.arrays import Floats
 from steelyard.contracts.errors import SteelyardError
-
-_MOST_STEPS, _VALUES_AT_ONCE = 200, 2_000_000
+from steelyard.kernels.elliptope import settle_diagonal
 
 
 def onto_hypersimplex(point: Floats, cap: float, total: float) -> Floats:
@@ -36,45 +35,14 @@ def onto_nuclear_ball(point: Floats, radius: float) -> Floats:
     return left * onto_l1_ball(sizes, radius) @ right
 
 
-def _diagonal_slopes(sizes: Floats, vectors: Floats) -> Floats:
-    """Of the positive part's diagonal, in the matrix's own. Only pairs with a positive eigenvalue count."""
-    count, first = len(sizes), int(np.searchsorted(sizes, 0, "right"))
-    shares = np.ones((count - first, count))
-    shares[:, :first] = 2 * sizes[first:, None] / (sizes[first:, None] - sizes[:first])
-    slopes, step = np.zeros((count, count)), max(_VALUES_AT_ONCE // count**2, 1)
-    for at in range(first, count, step):
-        pairs = (vectors[:, at : at + step, None] * vectors[:, None]).reshape(count, -1)
-        slopes += pairs * shares[at - first :][:step].ravel() @ pairs.T
-    return slopes
-
-
 def onto_elliptope(point: Floats, diagonal: float = 1.0) -> Floats:
-    """The nearest correlation matrix to a symmetric one, by Newton's method on the dual (Qi and Sun, 2006).
-
-    The answer is the positive part of the point with another diagonal, and only that is sought.
-    """
-    matrix, identity = point / diagonal, np.eye(len(point))
-    np.fill_diagonal(matrix, 0)
-    rounding = 1e-12 * max(float(np.linalg.norm(matrix)), 1)
-
-    def dual(entries: Floats) -> tuple[float, Floats, Floats]:
-        sizes, vectors = np.linalg.eigh(matrix + identity * entries)
-        positive = np.maximum(sizes, 0)
-        return positive @ positive / 2 - entries.sum(), sizes, vectors
-
-    entries = np.ones(len(matrix))
-    value, sizes, vectors = dual(entries)
-    for _ in range(_MOST_STEPS):
-        gaps = 1 - np.square(vectors) @ np.maximum(sizes, 0)
-        if (worst := np.abs(gaps).max()) <= 100 * rounding:
-            return diagonal * (vectors * np.maximum(sizes, 0) @ vectors.T)
-        step = np.linalg.solve(_diagonal_slopes(sizes, vectors) + identity * min(worst, 1) * 1e-9, gaps)
-        # A row that the positive part hardly touches has hardly any slope, and would be sent far too far.
-        step *= min(1e13 * rounding / np.abs(step).max(), 1)
-        while (found := dual(entries + step))[0] > value - 1e-4 * (gaps @ step) + 1e-13 * (abs(value) + sizes @ sizes):
-            step /= 2
-        entries, (value, sizes, vectors) = entries + step, found
-    raise SteelyardError("The projection on the elliptope did not converge. Check the amplitude.")
+    """Positive semidefinite matrices with this diagonal. The point is symmetric."""
+    matrix = np.ascontiguousarray(point / diagonal)
+    np.fill_diagonal(matrix, 1)
+    if not settle_diagonal(matrix, float(np.linalg.norm(matrix))):
+        raise SteelyardError("The projection on the elliptope did not converge. Check the amplitude.")
+    sizes, vectors = np.linalg.eigh(matrix)
+    return vectors * (diagonal * np.maximum(sizes, 0)) @ vectors.T
 
 
 def onto_hull(point: Floats, vertices: Floats) -> Floats:

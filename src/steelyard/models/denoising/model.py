@@ -228,8 +228,9 @@ class _Recipe:
             if len(self.columns) == cells
             else [f"{self.columns[0]}[{i}, {j}]" for i, j in np.ndindex(shape)]
         )
+        subject = f"{shape[0]:,} x {shape[1]:,} {model.signal or 'matrix'}"
         return Fitted(
-            title=f"Denoising of a {shape[0]:,} x {shape[1]:,} {model.signal or 'matrix'}, on the {_SET_TITLES.get(onto, onto)}",
+            title=f"Denoising of a {subject}, on the {_SET_TITLES.get(onto, onto)}",
             predictor=NoPredictor(),
             **named_values(dict(zip(names, estimate.ravel(), strict=True))),
             statistics=statistics,

@@ -103,7 +103,7 @@ def choose(
 
 
 def misfit(signal: Signal, mean: Floats, estimate: Floats, variance: float, freedom: float) -> str | None:
-    """Why the mean cannot be a member's plus noise, if it cannot. That has this variance, with so many degrees of freedom."""
+    """Why the mean cannot be a member's plus noise, if it cannot. `freedom` is that of the noise's `variance`."""
     mean, cells, size = symmetric(mean), signal.size * (signal.size + 1) / 2, float(np.square(signal.member).sum())
     found, rounding = float(np.square(mean).sum()) - cells * variance, 1e-9 * size
     spread = math.sqrt(4 * size * variance + 2 * cells * variance**2 * (1 + cells / freedom))

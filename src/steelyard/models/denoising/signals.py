@@ -62,6 +62,7 @@ class Signal:
     @cached_property
     def member(self) -> Floats:
         places = np.arange(self.size)
+        pattern: np.ndarray
         match self.family:
             case "cut":
                 pattern = np.ones((self.size, self.size))
@@ -79,7 +80,7 @@ class Signal:
     @property
     def vertices(self) -> int:
         size = self.size
-        counts = {
+        counts: dict[str, Callable[[], int]] = {
             "cut": lambda: 2 ** (size - 1),
             "sparse-pca": lambda: math.comb(size, self._block),
             "ordering": lambda: math.factorial(size) // 2,

@@ -19,7 +19,7 @@ from steelyard.models.matrices.entries import Band
 from steelyard.models.matrices.factors import BIASES, Factors, blank_lines, random_lines
 from steelyard.models.matrices.solver import Aim, Effort, Solver
 
-_STEPS, _IMPLICIT_STEPS, _EASING = 2, 3, 0.5
+_STEPS, _IMPLICIT_STEPS, _EASING = 2, 3, 0.35
 _LEAST_NOISE = 1e-8
 
 
@@ -50,7 +50,7 @@ class Alternating(Solver):
         factors, self.converged = self._seeded(start, aim), False
         for sweep in range(1, effort.steps + 1):
             penalty = max(aim.penalty, effort.start * _EASING**sweep)
-            factors, gained = yield from self.sweep(factors, replace(aim, penalty=penalty), effort.used)
+            factors, gained = yield from self.sweep(factors, replace(aim, penalty=penalty), effort.used, penalty > aim.penalty)
             factors = factors.balanced()
             if penalty == aim.penalty and gained <= effort.tolerance:
                 self.converged = True
@@ -66,11 +66,11 @@ class Alternating(Solver):
         size = np.sqrt(aim.penalty * len(rows) / self.entries.count())
         return start.with_factors([np.pad(rows, ((0, 0), (0, count))), np.hstack([columns, size * noise])])
 
-    def sweep(self, factors: Factors, aim: Aim, used: int) -> Plan[tuple[Factors, float]]:
+    def sweep(self, factors: Factors, aim: Aim, used: int, rough: bool = False) -> Plan[tuple[Factors, float]]:
         """Only the aim's rank of the factors moves. Also returns the gain, as a share of the loss."""
         lines, noise, count, gained = list(factors.lines), factors.noise, max(self.entries.count(used), 1), 0.0
         squares: Any = self.entries.sides[1].counts(used) @ np.square(lines[1])
-        steps = 1 if not aim.rank else _IMPLICIT_STEPS if aim.emphasis else _STEPS
+        steps = 1 if rough or not aim.rank else _IMPLICIT_STEPS if aim.emphasis else _STEPS
         for side, own in enumerate(self.entries.sides):
             terms = line_terms(side, lines[1 - side], aim, noise, squares / count)
             task = partial(_improved, lines[side], lines[1 - side], own.counts(used), used, terms, steps)

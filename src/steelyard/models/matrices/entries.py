@@ -39,7 +39,8 @@ class Banding:
         return self._bands.take(ids)
 
     def dealt(self, loose: Codes) -> tuple[Codes, Codes]:
-        return loose, self.of(loose[0] // np.uint32(PURPOSES))
+        loops.find_bands(loose[0], self._bands, bands := np.empty_like(loose[0]))
+        return loose, bands
 
 
 @dataclass(frozen=True, eq=False)

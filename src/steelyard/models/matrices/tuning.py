@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 import numpy as np
 
 from steelyard.contracts.plan import Plan
-from steelyard.kernels.entries import PURPOSES, TRAINING, TUNING
+from steelyard.kernels.entries import CALIBRATION, PURPOSES, TRAINING, TUNING
 from steelyard.kernels.hashing import stream, uniforms
 from steelyard.models.matrices.alternating import Alternating
 from steelyard.models.matrices.entries import Entries
@@ -23,6 +24,9 @@ _FALL, _FAST_FALL, _LEAST_SHARE = 0.7, 0.4, 1e-5
 # Shares of the score: a gain that counts, a loss that dropping components may cost, and a gain that settles the rank.
 _GAIN, _NEAR, _CLEAR = 5e-4, 0.02, 0.01
 _THRESHOLD_ROUNDS = 30
+# The fit that is calibrated is then carried on with more entries, and so can end this many times sooner.
+_REHEARSAL = 10
+_RANKING_GAIN = 5e-3
 _TRIAL, _MOST_SWEEPS, _BIAS_SWEEPS = Effort(TUNING, 2e-3, 4), 100, 2
 
 
@@ -76,6 +80,7 @@ class Tuner:
     def __init__(self, entries: Entries, wishes: Wishes, key: np.uint64) -> None:
         self._entries, self._wishes, self._solver = entries, wishes, wishes.solver(entries, key)
         self._held, self._tried = entries.cells(TUNING), list[tuple[Aim, float]]()
+        self._gain = _RANKING_GAIN if wishes.implicit else _GAIN
         self._score = self._ranking_loss(key) if wishes.implicit else self._error
 
     def _sizes(self, factors: Factors, aim: Aim) -> np.ndarray:
@@ -90,7 +95,8 @@ class Tuner:
     def _ranking_loss(self, key: np.uint64) -> Callable[[Factors, Aim], float]:
         rows, chosen = np.unique(self._held.rows), np.zeros(self._entries.shape[0], bool)
         chosen[rows[np.argsort(uniforms(stream(key, "ranked"), len(rows)))[:_RANKED_ROWS]]] = True
-        seen, wanted = (self._entries.lists(purpose, purpose + 1, chosen) for purpose in (TRAINING, TUNING))
+        # With no intervals to calibrate, every held-out entry can help to choose.
+        seen, wanted = self._entries.lists(TRAINING, TUNING, chosen), self._entries.lists(TUNING, PURPOSES, chosen)
 
         def loss(factors: Factors, aim: Aim) -> float:
             best = best_columns(factors.lines[0][chosen], factors.lines[1], seen, _RANKED)
@@ -119,7 +125,7 @@ class Tuner:
         settled = wishes.rank == 0 or (wishes.rank is not None and len(wishes.penalties) == len(emphases) == 1)
         if settled or len(self._held.rows) < LEAST_HELD:
             aim = replace(aim, penalty=max(wishes.penalties, default=self._edge(start, aim) / 4))
-            effort = Effort(TUNING + 1, wishes.tolerance, _MOST_SWEEPS, self._edge(start, aim))
+            effort = Effort(CALIBRATION, _REHEARSAL * wishes.tolerance, _MOST_SWEEPS, self._edge(start, aim))
             factors = yield from self._solver.solve(start, aim, effort)
             for _ in range(_THRESHOLD_ROUNDS * wishes.robust):
                 if 0.9 < (change := self._with_threshold(factors, aim).threshold / aim.threshold) < 1.1:
@@ -152,7 +158,9 @@ class Tuner:
             overall = min(overall, best, pruned, key=lambda trial: trial.score)
             if rank is None or pruned.score < (1 - _CLEAR) * best.score or best.factors.living < best.aim.rank:
                 break
-            ladder = self._ladder(best.aim.penalty / _FALL, _FALL)
+            # More components may want a larger penalty, and for implicit feedback a much larger one.
+            top = max(best.aim.penalty / _FALL, self._edge(empty.factors, best.aim) * self._wishes.implicit)
+            ladder = self._ladder(top, _FALL)
             wider = yield from self._descend(best.factors, replace(best.aim, rank=rank), ladder, 2)
             if wider.score > (1 - _GAIN) * best.score:
                 break
@@ -180,7 +188,7 @@ class Tuner:
             # A normal prior implies the noise's variance over a component's size, which is at most about one.
             floor = 0.0 if self._wishes.implicit else min(trial.score, penalty)
             self._tried.append((aim, trial.score))
-            idle = 0 if not best or trial.score < (1 - _GAIN) * best.score else idle + 1
+            idle = 0 if not best or trial.score < (1 - self._gain) * best.score else idle + 1
             best = best if best and best.score <= trial.score else trial
             if count >= least and not self._wishes.penalties and (idle > 1 or trial.score > (1 + _NEAR) * best.score):
                 break
@@ -190,10 +198,13 @@ class Tuner:
     def _pruned(self, trial: Trial) -> Plan[Trial]:
         """With only the components that matter, and so with less need to shrink them."""
         low, high = 0, trial.factors.living
+        score = cache(lambda rank: self._score(trial.factors.first(rank), trial.aim))
         while high - low > 1:
             middle = (low + high) // 2
-            near = self._score(trial.factors.first(middle), trial.aim) <= (1 + _NEAR) * trial.score
-            low, high = (low, middle) if near else (middle, high)
+            low, high = (low, middle) if score(middle) <= (1 + _NEAR) * trial.score else (middle, high)
+        # Among many components of one size, each may matter little. They stay or go together.
+        while 0 < high < trial.factors.living and score(high) - score(high + 1) > abs(score(high - 1) - score(high)) / 3:
+            high += 1
         if not 0 < high < trial.aim.rank:
             return trial
         ladder = self._ladder(trial.aim.penalty * _FALL, _FAST_FALL)
