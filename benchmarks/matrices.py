@@ -15,7 +15,7 @@ from benchmarks import tables
 from benchmarks.publishing import ROOT, cell, data_folder, in_own_process, peak_bytes, publish, table, verdict
 
 ENTRIES, SMALL, HUGE = 10**7, 10**5, 10**8
-TARGET, EQUAL = 3, 1.002
+TARGET, EQUAL, SPLITS = 3, 1.002, 5
 SWEEPS = (4, 5, 6, 8, 10, 14)
 JOBS = {f"{kind}-{rank}": (rank, kind == "skewed") for rank in (10, 50) for kind in ("even", "skewed")}
 MOVIELENS = Path(os.environ.get("MOVIELENS", ROOT.parent / "shared" / "data" / "movielens.parquet"))
@@ -194,7 +194,7 @@ def huge(folder):
 
 def accuracy(folder):
     ours, theirs = (
-        np.array([run(name, "movielens", folder, split) for split in range(3)]) for name in ("steelyard", "peers")
+        np.array([run(name, "movielens", folder, split) for split in range(SPLITS)]) for name in ("steelyard", "peers")
     )
     print(ours, theirs)
     (error, biases, hits, popular), (their_error, their_hits) = ours.mean(0), theirs.mean(0)

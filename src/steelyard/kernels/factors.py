@@ -61,7 +61,7 @@ def improve_lines(
                 # The last step needs only its length.
                 for at in range(count if step < steps else np.uint64(0)):
                     total = plus_times(total, errors[at], load_wide(others, np.int64(ids[first + at]) * width, size))
-                summed += squares
+                summed += float(squares)
             way, before = load_wide(state, _WAY * width, size), left
             if not step:
                 loss += summed

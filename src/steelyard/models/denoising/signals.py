@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import combinations, permutations
+from typing import Any
 
 import numpy as np
 from scipy import linalg
@@ -62,7 +63,7 @@ class Signal:
     @cached_property
     def member(self) -> Floats:
         places = np.arange(self.size)
-        pattern: np.ndarray
+        pattern: Any
         match self.family:
             case "cut":
                 pattern = np.ones((self.size, self.size))

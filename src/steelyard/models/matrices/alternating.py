@@ -20,7 +20,7 @@ from steelyard.models.matrices.factors import BIASES, Factors, blank_lines, rand
 from steelyard.models.matrices.solver import Aim, Effort, Solver
 
 _STEPS, _IMPLICIT_STEPS, _EASING = 2, 3, 0.35
-_LEAST_NOISE = 1e-8
+_NURSED, _LEAST_NOISE = 2, 1e-8
 
 
 def line_terms(side: int, others: Singles, aim: Aim, noise: float, bends: Singles) -> tuple[Singles, Singles]:
@@ -48,9 +48,16 @@ def _improved(
 class Alternating(Solver):
     def solve(self, start: Factors, aim: Aim, effort: Effort) -> Plan[Factors]:
         factors, self.converged = self._seeded(start, aim), False
+        if start.living < aim.rank and effort.start * _EASING <= aim.penalty:
+            # Under the full penalty a new component would fade before it had found its direction.
+            for _ in range(_NURSED):
+                eased = replace(aim, penalty=aim.penalty * _EASING)
+                factors = (yield from self.sweep(factors, eased, effort.used, rough=True))[0].balanced()
         for sweep in range(1, effort.steps + 1):
             penalty = max(aim.penalty, effort.start * _EASING**sweep)
-            factors, gained = yield from self.sweep(factors, replace(aim, penalty=penalty), effort.used, penalty > aim.penalty)
+            factors, gained = yield from self.sweep(
+                factors, replace(aim, penalty=penalty), effort.used, penalty > aim.penalty
+            )
             factors = factors.balanced()
             if penalty == aim.penalty and gained <= effort.tolerance:
                 self.converged = True

@@ -22,7 +22,7 @@ from steelyard.kernels.vectors import sized
 from steelyard.models.contract import Forecast, Spread
 from steelyard.models.glm.families import Gaussian
 from steelyard.models.matrices.alternating import line_terms
-from steelyard.models.matrices.calibration import Calibration
+from steelyard.models.matrices.calibration import Calibration, coldness
 from steelyard.models.matrices.entries import Cells
 from steelyard.models.matrices.factors import Factors
 from steelyard.models.matrices.ids import finder
@@ -97,14 +97,12 @@ class MatrixPredictor:
         """From products of lines, and their ids' numbers of entries."""
         columns = {"prediction": self.in_units(found)}
         if forecast.interval and self.calibration:
-            scales, limits = self.calibration.scales(*counts), self.calibration.limits(forecast.confidence)
-            columns |= {
-                name: self.in_units(found + scales * at) for name, at in zip(("lower", "upper"), limits, strict=True)
-            }
+            lower, upper = self.in_units(found + self.calibration.limits(counts[0], counts[1], forecast.confidence))
+            columns |= {"lower": lower, "upper": upper}
         return columns
 
     def coldness(self, rows: Codes, columns: Codes) -> pl.Series:
-        new = (rows == self.ids[0].width) + 2 * (columns == self.ids[1].width)
+        new = coldness(self.counts[0][rows], self.counts[1][columns])
         return pl.Series("cold", [None, *self.words, "both"], pl.String)[new]
 
     def prepare(
@@ -155,7 +153,7 @@ class MatrixPredictor:
             "trained_on": asdict(self.trained_on),
             "factors": {"factors": self.factors.factors, "biases": self.factors.biases, "noise": self.factors.noise},
             "aim": asdict(self.aim) | {"threshold": threshold},
-            "calibration": self.calibration and vars(self.calibration),
+            "calibration": self.calibration and self.calibration.to_record(),
         }
 
     @classmethod

@@ -137,7 +137,7 @@ class MatrixRecipe:
     def _fitted(self, schema: Schema, read: Read, moments: Moments, start: Factors, solved: Solved) -> Fitted:
         entries, aim, implicit = read.entries, solved.aim, self.wishes.implicit
         unit, cells = 1.0 if implicit else read.scale, entries.cells(CALIBRATION)
-        residuals = cells.values - aim.centre - solved.rehearsal.at(cells)
+        rehearsal = self._with_newcomers(solved.rehearsal)
         ends = [read.shift + unit * end for end in (moments.least, moments.greatest)]
         ends = ends if self.repeats == "sum" else [read.moments.least, read.moments.greatest]
         rows, columns = (np.append(side.counts(), np.float32(0)) for side in entries.sides)
@@ -153,7 +153,7 @@ class MatrixRecipe:
             read.scale,
             read.shift + unit * moments.mean,
             (ends[0], ends[1]) if self.recommends and not implicit else None,
-            None if implicit else Calibration.of(entries, solved.rehearsal, cells, residuals, self.wishes.robust),
+            None if implicit else Calibration.of(entries, rehearsal, cells, aim.centre, self.wishes.robust),
         )
         values = {"rank": solved.factors.rank, "penalty": aim.penalty * unit}
         values |= (
@@ -168,7 +168,7 @@ class MatrixRecipe:
             values |= {
                 f"{word}_bias_sd": unit * one**0.5 for word, one in zip(predictor.words, aim.variances, strict=True)
             }
-        if len(residuals) >= LEAST_HELD and not implicit:
+        if len(cells.rows) >= LEAST_HELD and not implicit:
             truth, plain = (
                 read.shift + unit * cells.values.astype(float),
                 start.at(cells) if self.biases else moments.mean,

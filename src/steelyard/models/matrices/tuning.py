@@ -6,6 +6,7 @@ from functools import cache
 
 import numpy as np
 
+from steelyard.contracts.arrays import Singles
 from steelyard.contracts.plan import Plan
 from steelyard.kernels.entries import CALIBRATION, PURPOSES, TRAINING, TUNING
 from steelyard.kernels.hashing import stream, uniforms
@@ -20,13 +21,13 @@ RANKS = (14, 30, 62, 126)
 LEAST_HELD = 20
 _EMPHASES = (1.0, 4.0, 16.0, 64.0)
 _RANKED_ROWS, _RANKED = 2000, 50
-_FALL, _FAST_FALL, _LEAST_SHARE = 0.7, 0.4, 1e-5
+_SLOW_FALL, _FALL, _FAST_FALL, _LEAST_SHARE = 0.8, 0.7, 0.4, 1e-5
 # Shares of the score: a gain that counts, a loss that dropping components may cost, and a gain that settles the rank.
 _GAIN, _NEAR, _CLEAR = 5e-4, 0.02, 0.01
-_THRESHOLD_ROUNDS = 30
+_THRESHOLD_ROUNDS = _VARIANCE_ROUNDS = 30
 # The fit that is calibrated is then carried on with more entries, and so can end this many times sooner.
 _REHEARSAL = 10
-_RANKING_GAIN = 5e-3
+_RANKING_TRIAL, _RANKING_GAIN, _SURE = Effort(TUNING, 2e-4, 6), 5e-3, 1.5
 _TRIAL, _MOST_SWEEPS, _BIAS_SWEEPS = Effort(TUNING, 2e-3, 4), 100, 2
 
 
@@ -61,18 +62,27 @@ class Solved:
     tried: list[tuple[Aim, float]] = field(default_factory=list)
 
 
+def _variance(counts: Singles, biases: Singles, noise: float, variance: float) -> float:
+    """Of the true biases, by MacKay's updates, from those that were shrunk as if they had this one."""
+    sizes, places = np.unique(counts[counts > 0], return_inverse=True)
+    ids, noises = np.bincount(places), noise / sizes.astype(float)
+    squares = np.bincount(places, np.square(biases[counts > 0])) * (1 + noises / variance) ** 2
+    for _ in range(_VARIANCE_ROUNDS if len(ids) else 0):
+        kept = variance / (variance + noises)
+        variance = max(squares @ kept**2 / (ids @ kept), 1e-30)
+    return float(variance)
+
+
 def fit_biases(entries: Entries, centre: float, spread: float) -> Plan[tuple[Factors, Aim]]:
-    """With the variance of each side's, by MacKay's updates: a row with few entries is shrunk the most."""
+    """With the variance of each side's, by which an id with few entries is shrunk the most."""
     factors, solver = replace(Factors.empty(entries.shape), noise=spread), Alternating(entries, np.uint64(0))
     aim = Aim(centre=centre, variances=(spread / 5 + 1e-9,) * 2)
     for _ in range(_BIAS_SWEEPS):
         factors, _ = yield from solver.sweep(factors, aim, TUNING)
-        variances = []
-        for side, biases, variance in zip(entries.sides, factors.biases, aim.variances, strict=True):
-            counts = side.counts(TUNING)
-            known = np.sum(counts / (counts + max(factors.noise, 1e-8) / variance), dtype=float)
-            variances.append(max(float(biases @ biases) / max(known, 1), 1e-6 * spread, 1e-9))
-        aim = replace(aim, variances=(variances[0], variances[1]))
+        sides = zip(entries.sides, factors.biases, aim.variances, strict=True)
+        noise = max(factors.noise, 1e-8)
+        rows, columns = (_variance(side.counts(TUNING), biases, noise, old) for side, biases, old in sides)
+        aim = replace(aim, variances=(max(rows, 1e-6 * spread, 1e-9), max(columns, 1e-6 * spread, 1e-9)))
     return factors, aim
 
 
@@ -120,7 +130,9 @@ class Tuner:
     def solve(self, start: Factors, aim: Aim) -> Plan[Solved]:
         wishes, most = self._wishes, min(self._entries.shape)
         emphases = [wishes.emphasis] if wishes.emphasis else _EMPHASES if wishes.implicit else [0.0]
-        ranks = sorted({min(rank, most) for rank in (RANKS if wishes.rank is None else [wishes.rank])})
+        ranks = sorted(
+            {min(rank, most) for rank in (RANKS[wishes.implicit :] if wishes.rank is None else [wishes.rank])}
+        )
         aim = self._with_threshold(start, replace(aim, rank=ranks[0], emphasis=emphases[0]))
         settled = wishes.rank == 0 or (wishes.rank is not None and len(wishes.penalties) == len(emphases) == 1)
         if settled or len(self._held.rows) < LEAST_HELD:
@@ -152,21 +164,28 @@ class Tuner:
         assert best
         if self._wishes.rank is not None:
             return best
-        overall = best
+        overall, idle = best, 0
         for rank in [*ranks[1:], None]:
-            pruned = yield from self._pruned(best)
+            pruned = best if self._wishes.implicit else (yield from self._pruned(best))
             overall = min(overall, best, pruned, key=lambda trial: trial.score)
             if rank is None or pruned.score < (1 - _CLEAR) * best.score or best.factors.living < best.aim.rank:
                 break
             # More components may want a larger penalty, and for implicit feedback a much larger one.
-            top = max(best.aim.penalty / _FALL, self._edge(empty.factors, best.aim) * self._wishes.implicit)
-            ladder = self._ladder(top, _FALL)
+            top = max(best.aim.penalty / _SLOW_FALL, self._edge(empty.factors, best.aim) * self._wishes.implicit)
+            ladder = self._ladder(top, _SLOW_FALL)
             wider = yield from self._descend(best.factors, replace(best.aim, rank=rank), ladder, 2)
-            if wider.score > (1 - _GAIN) * best.score:
+            idle = idle + 1 if wider.score > (1 - _GAIN) * overall.score else 0
+            if idle > 1 or wider.score > (1 + _CLEAR) * overall.score:
                 break
             best = wider
-        plain = overall.score > (1 - _GAIN) * empty.score and not self._wishes.implicit
-        return replace(empty, aim=replace(overall.aim, rank=0)) if plain else overall
+        return overall if self._beats(overall, empty) else replace(empty, aim=replace(overall.aim, rank=0))
+
+    def _beats(self, trial: Trial, empty: Trial) -> bool:
+        """By more than chance would, as the best of many. Without biases there would be nothing else to predict by."""
+        if not any(empty.aim.variances):
+            return self._wishes.implicit or trial.score < empty.score
+        gains = self._sizes(empty.factors, empty.aim) ** 2 - self._sizes(trial.factors, trial.aim) ** 2
+        return bool(gains.mean() > _SURE * gains.std() / len(gains) ** 0.5)
 
     def _ladder(self, top: float, fall: float) -> Iterator[float]:
         usual = top * fall ** np.arange(int(np.log(_LEAST_SHARE) / np.log(fall)))
@@ -174,6 +193,7 @@ class Tuner:
 
     def _descend(self, factors: Factors, aim: Aim, ladder: Iterable[float], least: int, top: float = 0) -> Plan[Trial]:
         """Down the penalties, each from the last one's fit, until they have stopped helping."""
+        usual = _RANKING_TRIAL if self._wishes.implicit else _TRIAL
         best, idle, first, floor = None, 0, aim.threshold, 0.0
         for count, penalty in enumerate(ladder, 1):
             aim = self._with_threshold(factors, aim)
@@ -182,7 +202,7 @@ class Tuner:
                 penalty = max(penalty * (aim.threshold / first if self._wishes.robust else 1), floor)
             aim = replace(aim, penalty=penalty)
             # The user's penalties may be far apart.
-            effort = replace(_TRIAL, steps=_MOST_SWEEPS, start=top) if self._wishes.penalties else _TRIAL
+            effort = replace(_TRIAL, steps=_MOST_SWEEPS, start=top) if self._wishes.penalties else usual
             factors, top = (yield from self._solver.solve(factors, aim, effort)), penalty
             trial = Trial(factors, aim, self._score(factors, aim))
             # A normal prior implies the noise's variance over a component's size, which is at most about one.
@@ -203,7 +223,9 @@ class Tuner:
             middle = (low + high) // 2
             low, high = (low, middle) if score(middle) <= (1 + _NEAR) * trial.score else (middle, high)
         # Among many components of one size, each may matter little. They stay or go together.
-        while 0 < high < trial.factors.living and score(high) - score(high + 1) > abs(score(high - 1) - score(high)) / 3:
+        while (
+            0 < high < trial.factors.living and score(high) - score(high + 1) > abs(score(high - 1) - score(high)) / 3
+        ):
             high += 1
         if not 0 < high < trial.aim.rank:
             return trial
