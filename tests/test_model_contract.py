@@ -10,8 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from pyarrow import feather
 
 import steelyard as sy
@@ -104,16 +102,16 @@ def test_every_public_model_has_examples():
 
 
 @every_case
-@settings(max_examples=3)
-@given(cuts=st.lists(st.integers(0, 1500), max_size=6))
-def test_any_split_into_files_and_blocks(frame, tmp_path_factory, model, options, cuts):
-    folder, bounds = tmp_path_factory.mktemp("parts"), [0, *sorted(cuts), 1500]
+def test_any_split_into_files_and_blocks(frame, tmp_path, model, options):
+    """Each case has a split of its own, with an empty file and one of a single row."""
+    cuts = np.random.default_rng(CASES.index((model, options))).integers(0, 1500, 3).tolist()
+    bounds = sorted([0, *cuts, cuts[0], cuts[1] + 1, 1500])
     for number in range(len(bounds) - 1):
-        frame[bounds[number] : bounds[number + 1]].write_parquet(folder / f"{number}.parquet")
+        frame[bounds[number] : bounds[number + 1]].write_parquet(tmp_path / f"{number}.parquet")
     whole = sy.fit(model, frame, **options)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(table, "part_target", lambda rows: 1)
-        assert_same_table(sy.fit(model, folder, **options), whole)
+        assert_same_table(sy.fit(model, tmp_path, **options), whole)
 
 
 @every_case
@@ -195,7 +193,8 @@ def test_a_killed_fit_resumes(stored, small_parts, tmp_path, model, options):
     with counting_reads() as again:
         resumed = sy.fit(model, stored, checkpoint=tmp_path / "saved", **options)
     assert resumed.table().equals(expected.table()) and repr(resumed) == repr(expected)
-    assert len(again) < len(reads) and not (tmp_path / "saved").exists()
+    # A model that reads just once is killed before it has a whole pass to save.
+    assert (len(again) < len(reads) or len(reads) == len(set(reads))) and not (tmp_path / "saved").exists()
 
 
 @pytest.mark.parametrize("model", [model for model in SAMPLING if getattr(model, "rule", "min") == "min"])

@@ -179,8 +179,8 @@ class RecommenderFit(CompletionFit):
         """The `n` items whose factors make the smallest angle with this one's. `similarity` is its cosine.
 
         Args:
-            among, least: As for `recommend`. Factors from a few entries point anywhere, so by default `least` is 5,
-                or the median number of entries if that is less.
+            among, least: As for `recommend`. Factors from a few entries point anywhere, so by default `least` is a
+                tenth of this item's; and no less than 5, unless most items have fewer.
         """
         own, n = self._predictor, require_whole("n", n, 1, MOST_RECOMMENDED)
         if _is_several(item):
@@ -191,7 +191,8 @@ class RecommenderFit(CompletionFit):
         lengths = np.linalg.norm(factors, axis=1)
         if not lengths[place[0]]:
             raise SteelyardError(f"The model has no factors for {ids.name} {quoted(ids[0])}, so nothing is like it.")
-        allowed = self._among(among, min(_LEAST_ENTRIES, int(np.median(counts))) if least is None else least)
+        usual = max(min(_LEAST_ENTRIES, int(np.median(counts))), int(counts[place[0]]) // 10)
+        allowed = self._among(among, usual if least is None else least)
         units = np.divide(factors, np.where(lengths > 0, lengths, 1)[:, None], dtype=np.float32)
         best = best_columns(
             units[place], units, Lists(np.arange(2), place), min(n, len(units)), allowed & (lengths > 0)

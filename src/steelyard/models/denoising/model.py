@@ -230,7 +230,7 @@ class _Recipe:
         )
         subject = f"{shape[0]:,} x {shape[1]:,} {model.signal or 'matrix'}"
         return Fitted(
-            title=f"Denoising of a {subject}, on the {_SET_TITLES.get(onto, onto)}",
+            title=f"Denoising on the {_SET_TITLES.get(onto, onto)}: {subject}",
             predictor=NoPredictor(),
             **named_values(dict(zip(names, estimate.ravel(), strict=True))),
             statistics=statistics,
