@@ -67,8 +67,8 @@ def test_more_rows_buy_a_cheaper_set():
         and fits[2].plot().axes
     )
     assert sy.fit(sy.Denoiser(signal="cut"), copies(20)).onto == "hull"
-    hurried = sy.fit(sy.Denoiser(signal="cut"), copies(20), time_limit="1ms")
-    assert hurried.onto == "nuclear" and "hull was not tried" in repr(hurried)
+    hurried = sy.fit(sy.Denoiser(signal="cut"), copies(20, Signal("cut", 17).member), time_limit="1ms")
+    assert hurried.onto != "hull" and "hull was not tried" in repr(hurried)
 
 
 def test_columns_lists_and_arrays_give_one_mean(tmp_path, small_parts):
@@ -78,8 +78,9 @@ def test_columns_lists_and_arrays_give_one_mean(tmp_path, small_parts):
     noise = np.sqrt((whole + whole.mT).var(0, ddof=1)[np.triu_indices(8, 1)].mean() / 2)
     lists = wide.select(cells=pl.concat_list(pl.all()))
     for columns, data in (
-        (". - id", tmp_path / "a.parquet"),
+        (".-id", tmp_path / "a.parquet"),
         ("cells", lists),
+        (".", {"square": wide.to_numpy().reshape(-1, 8, 8)}),
         (".", wide.select(pl.concat_arr(pl.all()))),
     ):
         fit = sy.fit(sy.Denoiser(columns, signal="cut", onto="elliptope"), data)

@@ -82,6 +82,19 @@ def test_outliers_of_any_size_are_set_aside_and_listed():
         assert expected <= found and len(found - expected) < 10
 
 
+@pytest.mark.parametrize(("outlier", "offset"), [(99, 0), (1e6, 0), (-1e200, 1e4)])
+def test_one_outlier_or_a_large_offset_hides_nothing(outlier, offset):
+    clean = simulate(120, 0.5, 0, rank=3)[0].with_columns(pl.col("value") + offset)
+    data = clean.with_columns(clean["value"].clone().scatter(777, outlier))
+    for fit in (
+        sy.fit(sy.Completion("value", **IDS, robust=True), data[500:]),
+        sy.fit(model(0, None, "als"), clean[500:]),
+    ):
+        assert sy.evaluate(fit, clean[:500], score="rmse").table()["estimate"][0] < 0.125
+    if outlier == 1e6:
+        assert "give robust=True" in repr(sy.fit(sy.Completion("value", **IDS), data))
+
+
 def test_combining_is_the_papers_formulas():
     rng = np.random.default_rng(0)
     places, common = np.array_split(rng.permutation(21), 3), rng.normal(size=(12, 2))
@@ -196,8 +209,15 @@ def test_ids_of_any_type_are_matched_or_refused(tmp_path):
         np.testing.assert_allclose(found["prediction"], expected.ravel(), atol=1e-5)
         assert found["cold"].is_null().all()
     assert sy.fit(sy.Completion("value", **IDS), tmp_path / "a.csv").factors("i")["i"][1] == "001"
+    EVERY.write_csv(tmp_path / "stripped.csv")
+    np.testing.assert_array_equal(fitted(padded).predict(tmp_path / "stripped.csv")["prediction"], expected.ravel())
+    for ids in (text.cast(pl.Binary), days, (pl.col("i") + 10**18).cast(pl.Datetime("ns", "Asia/Tokyo"))):
+        fit, new = fitted(ids), EVERY.with_columns(i=ids)
+        assert fit.predict(new)["cold"].is_null().all()
+        assert new["i"].dtype == pl.Binary or fit.factors("row")["i"].equals(new["i"].unique().sort())
     for trained, given_, message in (
         ("u" + text, pl.col("i"), "held text.*'u0'.*now holds numbers"),
+        (pl.col("i") + 2**60, pl.col("i") + 2.0**60, "cannot keep ids this long apart"),
         (pl.col("i"), "u" + text, "now holds text such as 'u0'"),
         (text.replace("1", "07"), pl.col("i"), "several of its ids are the number 7"),
     ):

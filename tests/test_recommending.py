@@ -70,6 +70,12 @@ def test_a_known_users_history_gives_their_recommendations(options):
         assert fit.recommend(history=history | {999: 1}).equals(found)
 
 
+def test_an_item_with_one_lucky_rating_is_not_recommended():
+    lucky = pl.concat([TRAIN, pl.DataFrame({"i": [0], "j": [777], "value": 30.0})])
+    fit = sy.fit(sy.Recommender("value", **IDS, rank=0), lucky.with_columns(pl.col("value") + pl.col("j") % 3))
+    assert 777 not in fit.recommend()["j"] and 777 in fit.recommend(999, least=1)["j"]
+
+
 def test_implicit_factors_solve_the_weighted_problem(implicit):
     users, items = (implicit.factors(side)[:, 3:].to_numpy() for side in ("user", "item"))
     weights, liked = np.ones((60, 60)), np.zeros((60, 60))
@@ -131,6 +137,7 @@ def test_movielens_beats_its_baselines():
         (lambda fit: fit.recommend(history=TRAIN), "of one user"),
         (lambda fit: fit.recommend(1, 0), "n must be"),
         (lambda fit: fit.recommend("ann"), "now holds text"),
+        (lambda fit: sy.fit(sy.Recommender("1", **IDS), TRAIN), "give implicit=True"),
         (lambda fit: fit.similar(999), "never seen j '999'"),
         (lambda fit: fit.predict(TEST, interval="mean"), "no mean interval"),
         (lambda fit: sy.fit(sy.Recommender("-value", **IDS, implicit=True), TRAIN), "cannot be negative"),

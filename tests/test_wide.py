@@ -215,3 +215,18 @@ def test_a_path_that_has_turned_is_left_without_changing_the_choice():
     whole = sy.fit(sy.Lasso("y ~ text(text)", family="binomial", folds=4, frequencies=False, penalty=longer), PROSE)
     np.testing.assert_allclose(staged.path()["cv_error"], whole.path()["cv_error"][: len(penalties)], 1e-3)
     assert len(penalties) < 100 and staged.penalty == pytest.approx(whole.penalty)
+
+
+@pytest.mark.parametrize("mix", [0, 1])
+def test_what_a_dropped_row_holds_does_not_matter(route, mix):
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 3, (100, 1100))
+    y = np.where(np.arange(100) < 60, np.nan, 2 * x[:, 0] + rng.normal(size=100))
+    x[:60, 0] = 99_999_999
+    data, model = (
+        pl.DataFrame(x).with_columns(y=y),
+        sy.Lasso("y ~ .", penalty=0.3 if mix else 300, mix=mix, frequencies=False),
+    )
+    found, expected = (numbers(sy.fit(model, own, **route)) for own in (data, data[60:]))
+    np.testing.assert_allclose(found, expected, atol=1e-6)
+    assert found[1:].argmax() == 0

@@ -1,6 +1,7 @@
 """The `recommend` command."""
 
-from pathlib import Path
+import sys
+import warnings
 from typing import Any
 
 import click
@@ -27,6 +28,20 @@ def _history(given: tuple[str, ...], file: str | None, implicit: bool) -> Any:
     return found
 
 
+def _found(
+    fit: sy.RecommenderFit, similar: str | None, output: str | None, inputs: list[str], options: dict[str, Any]
+) -> Any:
+    if similar is None:
+        history = _history(options.pop("history", ()), options.pop("history_file", None), fit._predictor.implicit)
+        return fit.recommend(history=history, output=output, **options)
+    if strays := options.keys() - {"n", "among", "least"}:
+        raise SteelyardError(f"--similar takes no --{min(strays).replace('_', '-')}.")
+    found = fit.similar(similar, **options)
+    if output is not None:
+        write_frames(iter([found]), output, inputs)
+    return found
+
+
 @click.command(cls=shared.Command)
 @click.argument("model")
 @click.option("--user", multiple=True, metavar="ID", help="May be repeated. Default: every user.")
@@ -37,7 +52,7 @@ def _history(given: tuple[str, ...], file: str | None, implicit: bool) -> Any:
 @click.option("--similar", metavar="ITEM", help="List the items that are most like this one.")
 @click.option("--n", "-n", default=10, metavar="N", help="Items for each.")
 @click.option("--among", multiple=True, metavar="ITEM", help="Choose only from these. May be repeated.")
-@click.option("--least", type=int, metavar="N", help="Choose only items with so many entries.")
+@click.option("--least", type=int, metavar="N", help="Choose only items with so many entries. Default: 5 for ratings.")
 @click.option("--interval", help="prediction.")
 @click.option("--confidence", type=float, help="Default: the fit's.")
 @click.option("--output", "-o", metavar="FILE", help="Write to this file. Default: CSV on stdout.")
@@ -54,19 +69,15 @@ def recommend(model: str, similar: str | None, output: str | None, as_json: bool
     inputs = [model, *(sy.scan(file).paths if (file := options.get("history_file")) else ())]
     if output is not None:
         check_output(output, inputs)
-    if similar is None:
-        history = _history(options.pop("history", ()), options.pop("history_file", None), fit._predictor.implicit)
-        found = fit.recommend(history=history, output=output, **options)
-    elif strays := options.keys() - {"n", "among", "least"}:
-        raise SteelyardError(f"--similar takes no --{min(strays).replace('_', '-')}.")
-    else:
-        found = fit.similar(similar, **options)
-        if output is not None:
-            write_frames(iter([found]), output, inputs)
+    with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+        found = _found(fit, similar, output, inputs, options)
+    notes = [str(one.message) for one in caught or ()]
     if as_json:
-        table = [] if output or isinstance(found, Path) else found.to_dicts()
-        print_json({"rows_used": fit.rows_used, "notes": [], "table": table, "output": output})
-    elif output or isinstance(found, Path):
+        table = [] if output else found.to_dicts()
+        print_json({"rows_used": fit.rows_used, "notes": notes, "table": table, "output": output})
+        return
+    sys.stderr.writelines(f"! {printable(note)}\n" for note in notes)
+    if output:
         print(printable(f"Wrote {output}"))
     else:
         print_table(found)

@@ -1,7 +1,6 @@
 """The one exception that users see, and the wording that its messages share."""
 
 import difflib
-import math
 from collections.abc import Collection, Iterable
 from numbers import Real
 
@@ -59,8 +58,8 @@ def require_whole(name: str, value: object, least: int, most: int) -> int:
 
 
 def require_positive(name: str, value: object) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool) or not 0 < float(value) < math.inf:
-        raise SteelyardError(f"{name} must be a number above zero, not {quoted(value)}.")
+    if not isinstance(value, Real) or isinstance(value, bool) or not 1e-100 < float(value) < 1e100:
+        raise SteelyardError(f"{name} must be a number above zero, and of ordinary size, not {quoted(value)}.")
     return float(value)
 
 

@@ -19,7 +19,7 @@ _MOST_NESTING = 50
 
 _TOKEN = re.compile(rf"\s*({syntax.STRING}|`[^`]*`|\*\*|[\w.\u0300-\u036f]+|\S)")
 # What pandas calls the row numbers that it saves along with a frame.
-_ROW_INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|_duplicated_\d+")
+ROW_INDEX = re.compile(r"__index_level_\d+__|Unnamed: \d+|_duplicated_\d+")
 _CLOSERS = {"(": ")", "[": "]", "{": "}"}
 _OPERATORS = ("+", "-", "*", "/", ":", "**", "^")
 # Any of these between parentheses makes them an expression instead of a group of terms.
@@ -63,7 +63,7 @@ def parse_formula(
     known = dict.fromkeys(columns)
     outcome = Expression.parse(left.strip(), known, where)
     taken = {*outcome.columns, *reserved}
-    others = [name for name in known if name not in taken and not _ROW_INDEX.fullmatch(name)]
+    others = [name for name in known if name not in taken and not ROW_INDEX.fullmatch(name)]
     bulk = _bulk(right.strip(), others) if wide and len(others) > _LEAST_BULK else {}
     parser = _Parser(right.strip(), known, where, [name for name in others if name not in bulk])
     terms = sorted(parser.parse().values(), key=len)

@@ -41,6 +41,8 @@ def tradeoff(title: str, names: Sequence[str], rows: Floats, seconds: Floats, ch
     panel.set(yscale="log", xlabel="rows needed; the dashed line marks those at hand", ylabel="seconds to project")
     if at_hand > 10 * rows.max() or rows.max() > 10 * at_hand:
         panel.set_xscale("log")
+    else:
+        panel.locator_params(axis="x", integer=True)
     panel.margins(0.2)
     return figure
 
@@ -50,5 +52,6 @@ def matrices(title: str, panels: dict[str, Floats]) -> Figure:
     reach = max(np.abs(values).max() for values in panels.values()) or 1.0
     for panel, values in zip(axes, panels.values(), strict=True):
         image = panel.imshow(values, cmap="RdBu_r", vmin=-reach, vmax=reach, aspect="auto", interpolation="nearest")
+        panel.locator_params(integer=True, min_n_ticks=1)
     figure.colorbar(image, ax=axes)
     return figure

@@ -57,7 +57,12 @@ class CompletionFit(Fit):
     def _labels(self, side: int) -> pl.Series:
         own = self._predictor.ids[side]
         assert own.levels
-        return pl.Series(own.name, own.labels, LEVEL_TYPES[own.levels.type])
+        labels = pl.Series(own.name, own.labels, LEVEL_TYPES[own.levels.type])
+        kind, _, zone = self._predictor.trained_on.kinds.get(own.expression.bare_column or "", "").partition(" ")
+        if kind == "time":
+            unit: Any = "ns" if labels.str.contains(r"\.\d{9}").any() else "us"
+            return labels.str.to_datetime("%F %T%.f" + "%:z" * bool(zone), time_unit=unit, time_zone=zone or None)
+        return labels.str.to_date() if kind == "date" else labels
 
     def _with_ids(self, ids: list[pl.Series], rest: pl.DataFrame) -> pl.DataFrame:
         """An id column that has the name of one of ours gives way."""

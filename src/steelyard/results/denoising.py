@@ -1,8 +1,8 @@
 """The result of a denoiser."""
 
-import time
+import timeit
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 
 import polars as pl
 
@@ -61,9 +61,8 @@ class DenoisedFit(Fit):
             if note := own.signal.refusal(name):
                 lines.append((name, *[None] * len(_MEASURES), note))
                 continue
-            project, start = own.signal.projection(name), time.perf_counter()
-            project(own.mean)
-            seconds, found = time.perf_counter() - start, complexity(project, own.signal.member, own.seed)
+            found = complexity(project := own.signal.projection(name), own.signal.member, own.seed)
+            seconds = min(timeit.repeat(partial(project, own.mean), number=1, repeat=3))
             risk = found.risk(variance, self.rows_used) if bounded else None
             lines.append((name, found.value, found.error, found.rows_for(variance, own.risk or 1), risk, seconds, None))
         table = pl.DataFrame(lines, {"set": pl.String, **_MEASURES, "note": pl.String}, orient="row")

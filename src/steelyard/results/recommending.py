@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Set
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -44,8 +44,8 @@ class RecommenderFit(CompletionFit):
     """It knows which items each user has seen, but not how they were rated."""
 
     @cached_property
-    def _items(self) -> pl.Series:
-        return self._labels(1)
+    def _ids(self) -> list[pl.Series]:
+        return [self._labels(0), self._labels(1)]
 
     def _find(self, side: int, given: Any) -> tuple[Codes, pl.Series]:
         """The places of one id or several, and the ids."""
@@ -55,12 +55,14 @@ class RecommenderFit(CompletionFit):
         except (TypeError, ValueError, OverflowError, pl.exceptions.PolarsError) as error:
             raise SteelyardError(f"Cannot read that as ids of {quoted(own.name)}: {first_line(error)}.") from None
         if (name := own.expression.bare_column) and ids.dtype.is_temporal():
-            schema = self._predictor.trained_on.schema_for({name: ids.dtype})
+            schema = self._predictor.schema_for({name: ids.dtype})
             ids = self._predictor.trained_on.adapt(ids.to_frame(name), schema).to_series().alias("")
         labels = Program([as_labels(column_value("id", ids.dtype))], [own.name])(ids.to_frame("id"))[0]
         if labels.has_nulls():
             raise SteelyardError(f"An id of {quoted(own.name)} is missing.")
-        return finder(own, labels.dtype)(labels), ids.alias(own.name)
+        places = finder(own, labels.dtype)(labels)
+        # Known ids are given back as the model has them.
+        return places, self._ids[side][places] if (places < own.width).all() else ids.alias(own.name)
 
     def _known(self, places: Codes, ids: pl.Series, what: str) -> Flags:
         known = places < self._predictor.ids[1].width
@@ -83,8 +85,10 @@ class RecommenderFit(CompletionFit):
         own = self._predictor
         if isinstance(history, Mapping) and not any(map(_is_several, history.values())):
             return list(history), list(history.values())
-        if isinstance(history, list | tuple | set | np.ndarray | pl.Series):
+        if isinstance(history, list | tuple | Set | np.ndarray | pl.Series):
             return history, None
+        if getattr(history, "ndim", 0) == 1:
+            raise SteelyardError("history= takes a dict from each item to its value, a list of items, or a table.")
         source, (user, item) = as_source(history), (one.expression for one in own.ids)
         wanted: list[Expression] = [item, own.outcome.expression]
         wanted += [user] * set(user.columns).issubset(source.columns)
@@ -109,8 +113,10 @@ class RecommenderFit(CompletionFit):
         values = np.full(len(places), own.scale)
         if given is not None:
             values = pl.Series(given, strict=False).cast(pl.Float64, strict=False).to_numpy()
-        if not np.isfinite(values).all() or (own.implicit and (values < 0).any()):
-            raise SteelyardError(f"Each value in history= must be a number{', and not negative' * own.implicit}.")
+        if not (np.abs(values - own.shift) < 1e12 * own.scale).all() or (own.implicit and (values < 0).any()):
+            raise SteelyardError(
+                f"Each value in history= must be a number like the model's{', and not negative' * own.implicit}."
+            )
         kept = self._known(places, ids, "the history") & ((values > 0) | (not own.implicit))
         if (rule := self._detail.repeats) == "error" and (repeated := ids.filter(ids.is_duplicated())).len():
             raise SteelyardError(f"history= has {ids.name} {quoted(repeated[0])} more than once.")
@@ -126,7 +132,7 @@ class RecommenderFit(CompletionFit):
         *,
         history: Any = None,
         among: Any = None,
-        least: int = 1,
+        least: int | None = None,
         interval: str | None = None,
         confidence: float | None = None,
         output: str | os.PathLike[str] | None = None,
@@ -138,18 +144,19 @@ class RecommenderFit(CompletionFit):
             history: Of one new user: a dict from item to value, or a table with the model's columns; or for implicit
                 feedback, a list of items.
             among: Choose only from these items.
-            least: And only from those with at least so many entries.
+            least: And only from those with at least so many entries. For ratings it is 5 by default, unless
+                `among` is given or few items have so many.
             interval, confidence, output: As for `predict`.
         """
         own, n = self._predictor, require_whole("n", n, 1, MOST_RECOMMENDED)
         forecast = self._predictions(interval, confidence, "error", (), None).forecast
-        allowed = self._among(among, least)
+        allowed = self._among(among, (own.usual_least if among is None else 1) if least is None else least)
         if history is not None:
             if user is not None:
                 raise SteelyardError("Give user= for someone whom the model knows, or history= for someone new.")
             found = self._best(*self._newcomer(history), n, allowed, forecast)[1]
             return gathered(found, iter(()), output, self._inputs)
-        places, ids = (np.arange(own.ids[0].width), self._labels(0)) if user is None else self._find(0, user)
+        places, ids = (np.arange(own.ids[0].width), self._ids[0]) if user is None else self._find(0, user)
 
         def some(users: slice) -> pl.DataFrame:
             rows, found = self._best(
@@ -167,13 +174,13 @@ class RecommenderFit(CompletionFit):
     ) -> tuple[Indices, pl.DataFrame]:
         """Which of the lines each recommendation is for, and the recommendations."""
         own, items = self._predictor, self._predictor.factors.lines[1][:-1]
-        best = best_columns(lines, items, seen, min(n, len(items)), None if allowed.all() else allowed)
+        best = best_columns(lines, items, seen, min(n, len(items)), allowed)
         (rows, ranks), columns = np.nonzero(best >= 0), best[best >= 0].astype(np.uint32)
         products(lines, items, rows.astype(np.uint32), columns, found := np.empty(len(rows)))
         counts = np.diff(seen.starts).astype(np.float32)[rows]
         frame = pl.DataFrame({"rank": ranks + 1, **own.forecasts(found, (counts, own.counts[1][columns]), forecast)})
         frame = frame.with_columns(pl.Series("cold", [None, "user"], pl.String)[(counts == 0).astype(np.uint32)])
-        return rows, self._with_ids([self._items[columns]], frame)
+        return rows, self._with_ids([self._ids[1][columns]], frame)
 
     def similar(self, item: Any, n: int = 10, *, among: Any = None, least: int | None = None) -> pl.DataFrame:
         """The `n` items whose factors make the smallest angle with this one's. `similarity` is its cosine.
@@ -200,5 +207,5 @@ class RecommenderFit(CompletionFit):
         best = best[best >= 0]
         cosines = np.clip(units[best] @ units[place[0]], -1, 1).astype(float)
         return self._with_ids(
-            [self._items[best]], pl.DataFrame({"rank": np.arange(len(best)) + 1, "similarity": cosines})
+            [self._ids[1][best]], pl.DataFrame({"rank": np.arange(len(best)) + 1, "similarity": cosines})
         )

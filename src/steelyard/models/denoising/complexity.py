@@ -30,7 +30,7 @@ class Complexity:
         return variance * (self.value + 2 * self.error) / rows
 
     def rows_for(self, variance: float, risk: float) -> int:
-        return max(math.ceil(self.risk(variance, risk)), 1)
+        return math.ceil(min(max(self.risk(variance, risk), 1), 1e18))
 
 
 def complexity(project: Projection, signal: Floats, seed: int, deadline: float = math.inf) -> Complexity:

@@ -41,7 +41,7 @@ class Means:
             raise SteelyardError(
                 f"The lists in {quoted(self._names[0])} have both {cells:,} and {lengths[0]:,} values."
             )
-        return first.cast(pl.Array(pl.Float64, cells)).to_numpy().T
+        return first.cast(pl.Array(pl.Float64, getattr(first.dtype, "shape", cells))).to_numpy().reshape(-1, cells).T
 
     def merge(self, other: Self) -> None:
         self.dropped += other.dropped

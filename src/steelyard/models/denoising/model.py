@@ -3,10 +3,10 @@
 import math
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 import polars as pl
@@ -27,6 +27,7 @@ from steelyard.contracts.source import NO_INTENT, Intent, Schema, Source, Table
 from steelyard.contracts.workspace import Workspace
 from steelyard.design.dropping import no_usable_rows
 from steelyard.design.expression import Expression
+from steelyard.design.formula import ROW_INDEX
 from steelyard.design.rows import Roles
 from steelyard.design.syntax import require_columns
 from steelyard.models.contract import Capabilities, Fitted, Gatherer, named_values
@@ -90,20 +91,20 @@ class Denoiser:
     def _names(self, source: Source) -> list[str]:
         text = self.columns
         if not isinstance(text, str):
-            names = list(text)
+            names = list(map(str, text)) if isinstance(text, Iterable) else []
         elif text in source.columns:
             names = [text]
         elif text.split("-")[0].strip() == ".":
             require_columns(
-                left := [name.strip().strip("`") for name in re.split(r"\s-\s*", text)[1:]],
+                left := [name.strip().strip("`") for name in re.split(r"(?:\s|(?<=^\.))-\s*", text.strip())[1:]],
                 source.columns,
                 source.label,
             )
-            names = [name for name in source.columns if name not in left]
+            names = [name for name in source.columns if name not in left and not ROW_INDEX.fullmatch(name)]
         else:
             names = [name.strip() for name in text.split(",")]
         if not names or len(set(names)) < len(names):
-            raise SteelyardError("Denoiser takes each cell's column once.")
+            raise SteelyardError("Denoiser takes the names of the cells' columns first, each once.")
         require_columns(names, source.columns, source.label)
         return names
 
@@ -135,7 +136,11 @@ class Denoiser:
             return None
         block = None if self.block is None else require_whole("block", self.block, 1, MOST_CELLS)
         try:
-            band = () if self.band is None else tuple(map(float, self.band))
+            band = (
+                ()
+                if self.band is None
+                else tuple(map(float, self.band.split(",") if isinstance(self.band, str) else self.band))
+            )
         except TypeError, ValueError:
             band = (math.nan,)
         if self.band is not None and not (any(band[1:]) and np.isfinite(band).all()):
@@ -174,6 +179,10 @@ class Denoiser:
         return projections.onto_hypersimplex(mean, amplitude, radius)
 
 
+def _cell_type(dtype: Any) -> pl.DataType:
+    return _cell_type(dtype.inner) if dtype == pl.Array else getattr(dtype, "inner", dtype)
+
+
 @dataclass(frozen=True)
 class _Recipe:
     model: Denoiser
@@ -194,7 +203,9 @@ class _Recipe:
     def _cells(self, table: Table) -> Plan[int]:
         first, several = self.columns[0], len(self.columns) > 1
         for name in self.columns:
-            dtype = table.schema[name] if several else getattr(table.schema[name], "inner", table.schema[name])
+            dtype = table.schema[name] if several else _cell_type(table.schema[name])
+            if dtype.is_nested() and not several:
+                raise SteelyardError(f"{quoted(name)} holds lists of lists. Make each row one list, or an array.")
             if not (dtype.is_numeric() or dtype in (pl.Boolean, pl.Null)):
                 raise SteelyardError(
                     f"{quoted(name)} holds {table.schema[name]}, not numbers. Leave it out, as in '. - {name}'."
@@ -204,7 +215,7 @@ class _Recipe:
         found = yield from peek(View(table, (first,), lambda frame: frame.get_column(first).drop_nulls()))
         if found is None:
             raise no_usable_rows({}, sum(table.part_rows))
-        return len(found[0])
+        return math.prod(getattr(found.dtype, "shape", [len(found[0])]))
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]:
         model, cells = self.model, (yield from self._cells(table))
@@ -237,7 +248,7 @@ class _Recipe:
             rows_used=found.rows,
             dropped=dict(found.dropped),
             notes=notes
-            + ["Reading the rows, and the cheapest set, took longer than the time limit."]
+            + ["Reading every row, and projecting their mean, took longer than the time limit."]
             * (time.monotonic() > model.deadline),
             detail=Relaxation(signal, onto, mean, model.risk and float(model.risk), seed),
         )
@@ -260,12 +271,14 @@ class _Recipe:
             signal, model.onto, (lambda g: g.risk(variance, rows) <= risk) if risk else None, model.deadline, seed
         )
         estimate, found = choice.project(mean), choice.complexity
+        notes += choice.notes
+        if found is None:
+            return choice.name, estimate
         statistics |= {
             "complexity": found.value,
             "complexity_std_error": found.error,
             "risk_of_mean": variance * cells / rows,
         }
-        notes += choice.notes
         if reason := misfit(
             signal, mean, estimate, variance / rows, 1e9 if model.noise else (rows - 1) * (cells - signal.size)
         ):
@@ -274,5 +287,5 @@ class _Recipe:
         statistics["risk"] = found.risk(variance, rows)
         if risk:
             statistics["rows_needed"] = needed = found.rows_for(variance, risk)
-            notes += [f"A risk of {risk:g} is out of reach: it needs {counted(needed, 'row')}."] * (needed > rows)
+            notes += [f"A risk of {risk:g} is out of reach of this set: it needs {needed:,} rows."] * (needed > rows)
         return choice.name, estimate

@@ -24,7 +24,8 @@ from steelyard.models.denoising.signals import FAMILIES, Projection, Signal, sym
 
 # With no risk or time limit to go by, a set is tried if one projection should take no longer than this.
 _USUAL_SECONDS = 0.3
-_UNLIKELY = 1e-5
+# Where reading has used up a time limit, so little more is hardly noticed.
+_LEAST_SECONDS, _UNLIKELY = 0.2, 1e-5
 
 
 class NoPredictor:
@@ -77,7 +78,7 @@ class Relaxation:
 class Choice:
     name: str
     project: Projection
-    complexity: Complexity
+    complexity: Complexity | None
     notes: list[str]
 
 
@@ -85,21 +86,26 @@ def choose(
     signal: Signal, only: str | None, enough: Callable[[Complexity], bool] | None, deadline: float, seed: int
 ) -> Choice:
     """The cheapest set that is enough; or else the one of least complexity, among those that there is time for."""
-    tried, notes = list[Choice](), list[str]()
+    tried, notes = list[tuple[float, Choice]](), list[str]()
+    deadline = max(deadline, time.monotonic() + _LEAST_SECONDS)
     for name in [only] if only else FAMILIES[signal.family]:
         if not only and signal.refusal(name):
             continue
         room = (deadline - time.monotonic()) / (LEAST_DRAWS + 2) if enough or deadline < math.inf else _USUAL_SECONDS
         if tried and signal.seconds(name) > room:
             notes.append(
-                f"The {name} was not tried, since it would take about {signal.seconds(name):.2g} s a projection."
+                f"The {name} was not tried for lack of time, at about {signal.seconds(name):.2g} s a projection."
             )
             continue
         project = signal.projection(name)
-        tried.append(found := Choice(name, project, complexity(project, signal.member, seed, deadline), notes))
-        if enough and enough(found.complexity):
-            return found
-    return min(tried, key=lambda one: one.complexity.value)
+        if deadline < math.inf and signal.seconds(name) > room:
+            return Choice(name, project, None, ["The time limit left no room to find the risk."])
+        # Half of the time is left for the next set.
+        found = complexity(project, signal.member, seed, (deadline + time.monotonic()) / 2)
+        tried.append((found.value, Choice(name, project, found, notes)))
+        if enough and enough(found):
+            return tried[-1][1]
+    return min(tried, key=lambda one: one[0])[1]
 
 
 def misfit(signal: Signal, mean: Floats, estimate: Floats, variance: float, freedom: float) -> str | None:

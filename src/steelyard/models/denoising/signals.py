@@ -97,8 +97,9 @@ class Signal:
         if name == "elliptope" and self.size > MOST_ELLIPTOPE:
             return f"The elliptope takes up to {MOST_ELLIPTOPE} rows. Use the nuclear ball."
         if name == "hull" and self.vertices * self._entries > MOST_HULL_VALUES:
+            count = f"{self.vertices:,}" if self.vertices < 10**9 else f"about 1e{math.log10(self.vertices):.0f}"
             return (
-                f"The hull of a {self.size} x {self.size} {self.family} has about 1e{math.log10(self.vertices):.0f} "
+                f"The hull of this {self.size} x {self.size} {self.family} has {count} "
                 f"vertices, which are too many to list. Use {' or '.join(own[:-1])}."
             )
         return None
@@ -112,9 +113,7 @@ class Signal:
         size = self.size
         if name == "hull":
             return 5e-4 + 1e-8 * self.vertices * self._entries
-        return {"nuclear": 5e-5 + 1e-7 * size**2.1, "elliptope": 5e-4 + 1e-6 * size**2.5}.get(
-            name, 5e-5 + 2e-7 * size**2
-        )
+        return {"nuclear": 5e-5 + 1e-7 * size**2.1, "elliptope": 2e-4 + 2e-8 * size**3}.get(name, 5e-5 + 2e-7 * size**2)
 
     def projection(self, name: str) -> Projection:
         """Every set is taken among symmetric matrices, which costs nothing and halves the noise."""

@@ -28,7 +28,7 @@ def line_terms(side: int, others: Singles, aim: Aim, noise: float, bends: Single
     terms, own = np.zeros((5, others.shape[1]), np.float32), slice(BIASES, BIASES + aim.rank)
     terms[0, own], terms[3, own], shared = aim.penalty, 1, others[:0]
     if aim.variances[side]:
-        terms[0, side], terms[3, side] = max(noise, _LEAST_NOISE) / aim.variances[side], 1
+        terms[0, side], terms[3, side] = max(noise, aim.noise, _LEAST_NOISE) / aim.variances[side], 1
     terms[1], terms[2], terms[4, :4] = bends, terms[0] + 1 - terms[3], (1, 0, -aim.centre, 1)
     if aim.emphasis:
         shared = others.T @ others

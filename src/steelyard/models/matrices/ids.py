@@ -10,6 +10,15 @@ from steelyard.contracts.errors import SteelyardError, quoted
 from steelyard.design.variables import LEVEL_TYPES, Levels, Variable, recast
 from steelyard.kernels.keys import ABSENT
 
+_EXACT = 2**53
+
+
+def _padded_width(levels: Levels) -> int:
+    """If all are digits, padded with zeros to one width. A shorter one has then lost its zeros, as in a spreadsheet."""
+    if not (isinstance(first := levels.values[0], str) and first.startswith("0")):
+        return 0
+    return len(first) * bool(pl.Series(levels.values).str.contains(rf"^\d{{{len(first)}}}$").all())
+
 
 def finder(variable: Variable, dtype: pl.DataType) -> Callable[[pl.Series], Codes]:
     """To each id's place. One that is new, or missing, gets the place after the last."""
@@ -17,6 +26,7 @@ def finder(variable: Variable, dtype: pl.DataType) -> Callable[[pl.Series], Code
     levels, name, new = variable.levels, quoted(variable.name), np.uint32(variable.width)
     if levels.type == "text" and dtype.is_numeric():
         return _by_number(variable, dtype)
+    width = _padded_width(levels) if dtype == pl.String else 0
 
     def find(labels: pl.Series) -> Codes:
         if labels.dtype == pl.String and levels.type != "text" and len(given := labels.drop_nulls()):
@@ -26,6 +36,12 @@ def finder(variable: Variable, dtype: pl.DataType) -> Callable[[pl.Series], Code
                     f"{name} held ids such as {levels.values[0]} when the model was fitted, but now holds text such "
                     f"as {quoted(given[0])}. Write them as they were."
                 )
+        if labels.dtype.is_float() and levels.type != "number" and (labels.abs() > _EXACT).any():
+            raise SteelyardError(
+                f"{name} now holds floats, which cannot keep ids this long apart. Read it as integers."
+            )
+        if width:
+            labels = labels.str.zfill(width).zip_with(labels.str.contains(r"^\d+$").fill_null(False), labels)
         return np.minimum(levels.find(labels), new)
 
     return find

@@ -11,7 +11,7 @@ import polars as pl
 from steelyard.contracts.arrays import Codes, Floats, Singles
 from steelyard.contracts.source import Schema
 from steelyard.design import records
-from steelyard.design.inputs import Inputs
+from steelyard.design.inputs import Inputs, kind_of
 from steelyard.design.program import Program
 from steelyard.design.rows import columns_of
 from steelyard.design.variables import Variable
@@ -30,7 +30,7 @@ from steelyard.models.matrices.reading import strength
 from steelyard.models.matrices.solver import Aim
 from steelyard.models.target import Target
 
-_REWEIGHTINGS = 50
+_REWEIGHTINGS, _LEAST_ENTRIES = 50, 5
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,12 +74,25 @@ class MatrixPredictor:
     def inputs(self, forecast: Forecast | None = None) -> Sequence[str]:
         return columns_of(one.expression for one in self.ids)
 
+    def schema_for(self, given: Schema) -> dict[str, pl.DataType]:
+        """Bytes and times stay as they are where they can, since the usual conversions would change some ids."""
+        kinds, adapted = self.trained_on.kinds, self.trained_on.schema_for(given)
+        same = (
+            name for name, own in given.items() if own in (pl.Binary, pl.Datetime) and kind_of(name, own) == kinds[name]
+        )
+        return adapted | {name: given[name] for name in same}
+
+    @cached_property
+    def usual_least(self) -> int:
+        """The entries that an item needs to be recommended. With fewer, a high rating is mostly luck."""
+        return 1 if self.implicit else min(_LEAST_ENTRIES, int(np.quantile(self.counts[1][:-1], 0.75)))
+
     def places(
         self, schema: Schema, sides: Sequence[int] = (0, 1)
     ) -> Callable[[pl.DataFrame], list[tuple[Codes, pl.Series]]]:
         """To the places of some sides' ids, with the ids."""
         ids = [self.ids[side] for side in sides]
-        schema = self.trained_on.schema_for({name: schema[name] for name in columns_of(one.expression for one in ids)})
+        schema = self.schema_for({name: schema[name] for name in columns_of(one.expression for one in ids)})
         program = Program([one.compile(schema) for one in ids], [one.name for one in ids])
         kinds = [labels.dtype for labels in program(pl.DataFrame(schema=schema))]
         finders = list(map(finder, ids, kinds, strict=True))

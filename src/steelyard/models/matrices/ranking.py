@@ -13,10 +13,11 @@ _SCORES_AT_ONCE, _LEAST_ROWS = 1_000_000, 16
 def best_columns(lines: Singles, columns: Singles, barred: Lists, count: int, among: Flags | None = None) -> Indices:
     """One line for each of `lines`, with -1 where no column is left. Ties go to the earlier column."""
     best, step = np.full((len(lines), count), -1), max(_SCORES_AT_ONCE // len(columns), _LEAST_ROWS)
+    closed = None if among is None or among.all() else np.where(among, 0, -np.inf).astype(np.float32)
     for start in range(0, len(lines), step):
         scores = lines[start : start + step] @ columns.T
-        if among is not None:
-            scores[:, ~among] = -np.inf
+        if closed is not None:
+            scores += closed
         pick_best(scores, barred.starts[start : start + step + 1], barred.columns, best[start : start + step])
     return best
 

@@ -25,11 +25,15 @@ from steelyard.models.matrices.entries import Banding, Entries
 from steelyard.summaries.distinct import Census
 from steelyard.summaries.moments import Moments
 from steelyard.summaries.partition import CodePartition, Store
+from steelyard.summaries.sample import sample_rows
 
 MOST_IDS = 20_000_000
 REPEATS = {"mean": loops.MEAN, "sum": loops.SUM, "last": loops.LAST, "error": loops.LAST}
 # Of the entries, for tuning and again for calibration.
 _HELD_SHARE, _MOST_HELD = 0.075, 60_000
+# In spreads: a mean that would leave 32 bits too few for the rest; and an outlier that pulls as any further one would.
+_OFFSET, _FURTHEST = 10, 1e8
+_SAMPLE_ROWS = 20_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +86,7 @@ class Reader:
     implicit: bool = False
     centred: bool = False
     repeats: str = "mean"
+    robust: bool = False
 
     @cached_property
     def _inputs(self) -> list[Expression]:
@@ -114,13 +119,16 @@ class Reader:
         if not found.moments.weight:
             raise no_usable_rows(found.dropped, sum(self.table.part_rows))
         (rows, by_row), (columns, by_column) = map(self._sorted, self.ids, found.ids, strict=True)
-        (shift, scale), share = self._units(found.moments), min(_HELD_SHARE, _MOST_HELD / found.moments.weight)
+        (shift, scale), share = (
+            (yield from self._units(found.moments)),
+            min(_HELD_SHARE, _MOST_HELD / found.moments.weight),
+        )
         moments, dropped = found.moments, dict(found.dropped)
         del found
 
         def loose(block: _Block) -> tuple[Codes, Codes]:
             assert rows.levels and columns.levels
-            values = ((block.values - shift) / scale).astype(np.float32).view(np.uint32)
+            values = ((block.values - shift) / scale).clip(-_FURTHEST, _FURTHEST).astype(np.float32).view(np.uint32)
             lines = np.array([rows.levels.find(block.ids[0]), columns.levels.find(block.ids[1]), values])
             loops.assign(key, share, lines)
             return by_row.dealt(lines)
@@ -140,15 +148,21 @@ class Reader:
         levels = Levels(kind, tuple(labels[order].to_list()))
         return replace(variable, levels=levels), Banding(census.sizes[order.to_numpy()])
 
-    def _units(self, moments: Moments) -> tuple[float, float]:
+    def _units(self, moments: Moments) -> Plan[tuple[float, float]]:
         """Rounded, so that the order of additions cannot change a kept value."""
         if self.implicit:
             return 0.0, float(np.exp(np.round(moments.mean, 6)))
-        size = np.sqrt(moments.squares / moments.weight + (0 if self.centred else np.square(moments.mean)))
-        if not np.isfinite(size):
+        centre, spread = moments.mean, float(np.sqrt(moments.squares / moments.weight))
+        if self.robust:
+            sample = (yield from sample_rows(self.table, columns_of(self._inputs), _SAMPLE_ROWS))[0]
+            if len(values := self.block(sample).values):
+                gaps = np.abs(values - (centre := float(np.median(values))))
+                spread = 1.5 * float(np.median(gaps[gaps > 0])) if gaps.any() else spread
+        shifted = self.centred or abs(centre) > _OFFSET * spread
+        if not np.isfinite(size := spread if shifted else np.hypot(centre, spread)):
             raise too_large()
         scale = float(2 ** np.round(np.log2(size))) if size else 1.0
-        return float(np.round(moments.mean / scale * 2**20) * scale / 2**20) * self.centred, scale
+        return float(np.round(centre / scale * 2**20) * scale / 2**20) * shifted, scale
 
 
 def _tidy(

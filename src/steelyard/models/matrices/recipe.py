@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from steelyard.contracts.arrays import Floats
-from steelyard.contracts.errors import counted
+from steelyard.contracts.errors import SteelyardError, counted
 from steelyard.contracts.plan import Plan
 from steelyard.contracts.source import Intent, Schema, Table
 from steelyard.contracts.workspace import Workspace
@@ -35,6 +35,7 @@ _MERGED = {"mean": "averaged", "sum": "added up", "last": "given the last one's 
 TRIED = ("rank", "penalty", "emphasis", "score")
 # Where a block has fewer entries a row than this many times the rank, dividing costs much accuracy.
 _ENOUGH = 4
+_MOST_PENALTY, _EXTREME = 1e12, 30
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,17 +108,24 @@ class MatrixRecipe:
 
     def plan(self, table: Table, gatherer: Gatherer, workspace: Workspace, seed: int) -> Plan[Fitted]:
         key, wishes = stream(seed, "matrix"), self.wishes
-        reader = Reader(table, self.outcome, self.ids, wishes.implicit, self.biases, self.repeats)
+        reader = Reader(table, self.outcome, self.ids, wishes.implicit, self.biases, self.repeats, wishes.robust)
         read = yield from reader.read(workspace, stream(key, "held"))
         entries, moments, unit = read.entries, Moments(), 1.0 if wishes.implicit else read.scale
         for own in (yield from entries.on_bands(0, _moments, "Sorting the entries")):
             moments.merge(own)
         spread = moments.squares / moments.weight
+        if self.recommends and not wishes.implicit and moments.least == moments.greatest:
+            raise SteelyardError(
+                "Every rating is the same. If a row says only that the user likes the item, give implicit=True."
+            )
         if self.biases:
             start, aim = yield from fit_biases(entries, moments.mean, spread)
         else:
             start, aim = replace(Factors.empty(entries.shape), noise=spread + moments.mean**2), Aim()
-        penalties, threshold = [one / unit for one in wishes.penalties], wishes.threshold and wishes.threshold / unit
+        penalties, threshold = (
+            [min(one / unit, _MOST_PENALTY) for one in wishes.penalties],
+            wishes.threshold and wishes.threshold / unit,
+        )
         wishes = replace(wishes, penalties=penalties, threshold=threshold)
         solver = (
             Divider(entries, wishes, self.divide, self.blocks, workspace, key)
@@ -163,15 +171,18 @@ class MatrixRecipe:
             if self.wishes.robust
             else {}
         )
+        if read.shift and not self.biases:
+            values["mean"] = read.shift
         if self.biases:
             values["mean"] = predictor.mean
             values |= {
                 f"{word}_bias_sd": unit * one**0.5 for word, one in zip(predictor.words, aim.variances, strict=True)
             }
         if len(cells.rows) >= LEAST_HELD and not implicit:
+            typical = np.median(cells.values) if self.wishes.robust else moments.mean
             truth, plain = (
                 read.shift + unit * cells.values.astype(float),
-                start.at(cells) if self.biases else moments.mean,
+                start.at(cells) if self.biases else typical,
             )
             for name, found in (("held_out", solved.rehearsal.at(cells)), ("baseline", plain + 0 * truth)):
                 errors = np.abs(truth - predictor.in_units(found))
@@ -187,7 +198,7 @@ class MatrixRecipe:
             statistics={**values, "entries": entries.count()},
             rows_used=int(read.moments.weight),
             dropped=read.dropped,
-            notes=self._notes(read, solved),
+            notes=self._notes(read, solved) + self._warnings(read, moments, values),
             detail=self._detail(read, solved, unit),
         )
 
@@ -206,6 +217,17 @@ class MatrixRecipe:
             return Search(tried, chosen)
         lists = read.entries.every_list()
         return Seen(tried, chosen, Lists(np.append(lists.starts, lists.starts[-1]), lists.columns), self.repeats)
+
+    def _warnings(self, read: Read, moments: Moments, values: dict[str, float]) -> list[str]:
+        notes, errors = [], [value for name, value in values.items() if name.startswith(("held_out", "baseline"))]
+        if errors and values["rank"] and errors[0] >= errors[1]:
+            remedy = " Noisy values without outliers do better with robust=False." * self.wishes.robust
+            notes.append(f"On held-out entries it is no better than its baseline.{remedy}")
+        far = max(moments.greatest - moments.mean, moments.mean - moments.least)
+        if not (self.wishes.robust or self.wishes.implicit) and far**2 * moments.weight > _EXTREME**2 * moments.squares:
+            span = f"{read.moments.least:g} to {read.moments.greatest:g}"
+            notes.append(f"The values run from {span}, and the extremes sway the fit. Drop them, or give robust=True.")
+        return notes
 
     def _notes(self, read: Read, solved: Solved) -> list[str]:
         entries, wishes, notes = read.entries, self.wishes, []

@@ -19,6 +19,8 @@ class Aim:
     centre: float = 0.0
     variances: tuple[float, float] = (0.0, 0.0)
     """Of the rows' and the columns' biases, by which each is shrunk. Zero leaves them as they are."""
+    noise: float = 0.0
+    """The mean squared error on new entries, if known. That on the fitted ones would shrink the biases too little."""
     threshold: float = np.inf
     """Beyond this an error counts by its size, and not by its square."""
     emphasis: float = 0.0

@@ -27,6 +27,7 @@ _GAIN, _NEAR, _CLEAR = 5e-4, 0.02, 0.01
 _THRESHOLD_ROUNDS = _VARIANCE_ROUNDS = 30
 # The fit that is calibrated is then carried on with more entries, and so can end this many times sooner.
 _REHEARSAL = 10
+_GAP, _GAPS_TRIED = 4, 2
 _RANKING_TRIAL, _RANKING_GAIN, _SURE = Effort(TUNING, 2e-4, 6), 5e-3, 1.5
 _TRIAL, _MOST_SWEEPS, _BIAS_SWEEPS = Effort(TUNING, 2e-3, 4), 100, 2
 
@@ -200,7 +201,9 @@ class Tuner:
             if not self._wishes.penalties:
                 # A residual pulls no harder than the threshold, so the penalty falls with that.
                 penalty = max(penalty * (aim.threshold / first if self._wishes.robust else 1), floor)
-            aim = replace(aim, penalty=penalty)
+            aim = replace(
+                aim, penalty=penalty, noise=min((score for _, score in self._tried), default=0) * any(aim.variances)
+            )
             # The user's penalties may be far apart.
             effort = replace(_TRIAL, steps=_MOST_SWEEPS, start=top) if self._wishes.penalties else usual
             factors, top = (yield from self._solver.solve(factors, aim, effort)), penalty
@@ -227,7 +230,10 @@ class Tuner:
             0 < high < trial.factors.living and score(high) - score(high + 1) > abs(score(high - 1) - score(high)) / 3
         ):
             high += 1
-        if not 0 < high < trial.aim.rank:
-            return trial
-        ladder = self._ladder(trial.aim.penalty * _FALL, _FAST_FALL)
-        return (yield from self._descend(trial.factors.first(high), replace(trial.aim, rank=high), ladder, 1))
+        # A gap in the spectrum shows the rank where the held-out entries are too few to.
+        sizes = trial.factors.sizes[: trial.factors.living]
+        gaps, found = np.flatnonzero(sizes[:-1] > _GAP * sizes[1:])[:_GAPS_TRIED] + 1, [trial]
+        for rank in sorted({high, *gaps[gaps < high][-1:].tolist()} - {0, trial.aim.rank}):
+            ladder, aim = self._ladder(trial.aim.penalty * _FALL, _FAST_FALL), replace(trial.aim, rank=rank)
+            found.append((yield from self._descend(trial.factors.first(rank), aim, ladder, 1)))
+        return min(found, key=lambda one: one.score)

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from typing import Self
@@ -20,7 +20,7 @@ from steelyard.summaries.partition import Packed, Store
 _MOST_COLUMNS, _LEAST_COLUMNS = 50_000, 8
 _VALUES_A_CHUNK = 2_000_000
 _VALUES_A_TILE, _TILE_COLUMNS = 4_000_000, 500
-_NAMED_CAUSES = 5
+_NAMED_CAUSES, _CENTRING_ROWS = 5, 8
 
 
 class _Tiles:
@@ -50,8 +50,9 @@ class Bulk:
     names: Sequence[str]
     store: Store
     chunks: list[Packed]
-    """Each is some columns, one to a line: less their `shifts` if they are of 64 bits, and otherwise as they came."""
+    """Each is some columns, one to a line, in the type in which they came."""
     shifts: Floats
+    """What is taken from each column as it is used."""
     positions: Indices
     unusable: Indices
     """The positions of rows that lack a value."""
@@ -61,7 +62,7 @@ class Bulk:
     def read(cls, table: Table, names: Sequence[str], workspace: Workspace) -> Plan[Bulk]:
         # Starting on a wide file is dear, so each pass takes as many columns as one piece's rows leave room for.
         step = int(np.clip(MOST_FRAME_VALUES // max(table.grain, 1), _LEAST_COLUMNS, _MOST_COLUMNS))
-        store, chunks, shifts, dropped, bad = Store(workspace), [], [], Counter[str](), None
+        store, chunks, dropped, bad = Store(workspace), [], Counter[str](), None
         for start in range(0, len(names), step):
             own, tiles = tuple(names[start : start + step]), Store(workspace)
             view, label = View(table, (*own, POSITION), partial(_only, own)), f"{start + 1:,} of {len(names):,}"
@@ -78,12 +79,16 @@ class Bulk:
                         dropped[cause if named else "lack another column"] += 1
                     bad |= gaps.any(0)
                     lines[gaps] = 0.0
-                shifts.append(lines @ (1.0 - bad) / max((~bad).sum(), 1))
-                chunks.append(store.pack([lines - shifts[-1][:, None] if lines.itemsize == 8 else lines]))
+                chunks.append(store.pack([lines]))
             del found
             tiles.discard()
         assert bad is not None
-        return cls(names, store, chunks, np.concatenate(shifts), positions, positions[bad], dropped)
+        return cls(names, store, chunks, np.zeros(len(names)), positions, positions[bad], dropped)
+
+    def centred_on(self, positions: Keys) -> Bulk:
+        """On a few rows that will be used. Those that are dropped may hold anything."""
+        lines = self.lines(np.arange(len(self.names)), self.places(positions[:_CENTRING_ROWS]))
+        return replace(self, shifts=self.shifts + lines.mean(1))
 
     def without_gaps(self, table: Table) -> Table:
         if not len(unusable := self.unusable):
@@ -116,8 +121,7 @@ class Bulk:
         for at in np.flatnonzero(np.diff(edges)).tolist():
             own = slice(edges[at], edges[at + 1])
             found[own] = self.chunks[at].arrays()[0][columns[own] - self._starts[at], stretch][:, among]
-            if self.chunks[at].types[0].itemsize < 8:
-                found[own] -= self.shifts[columns[own], None]
+            found[own] -= self.shifts[columns[own], None]
         return found
 
     @staticmethod
@@ -141,4 +145,4 @@ def _only(names: tuple[str, ...], frame: pl.DataFrame) -> pl.DataFrame:
 def _product(chunk: Packed, shifts: Floats, lines: Floats) -> Floats:
     values = chunk.arrays()[0]
     product = lines @ values.astype(float, copy=False).T
-    return product if values.itemsize == 8 else product - np.outer(lines.sum(1), shifts)
+    return product - np.outer(lines.sum(1), shifts)

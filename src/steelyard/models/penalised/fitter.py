@@ -159,9 +159,9 @@ class Fitter(ABC):
             return SteelyardError(
                 "The fit of the terms that are not penalised did not converge. Penalise more of them."
             )
-        return SteelyardError(
-            self.shortfall or f"The fit did not converge at a penalty of {penalty:g}. Give larger penalties."
-        )
+        if self.shortfall:
+            return SteelyardError(f"A penalty of {penalty:g} cannot be reached. {self.shortfall}")
+        return SteelyardError(f"The fit did not converge at a penalty of {penalty:g}. Give larger penalties.")
 
     @abstractmethod
     def null(self, cells: Flags, net: ElasticNet) -> Plan[tuple[Trained, Floats]]:

@@ -279,7 +279,7 @@ def _cautions(measures: dict[str, Floats], criterion: str, chosen: int) -> list[
     known = int(np.isfinite(scores).sum())
     if known < len(scores):
         notes.append(
-            f"A fold did not converge below a penalty of {measures['penalty'][known - 1]:.3g}. None less was chosen."
+            f"A fold has no fit below a penalty of {measures['penalty'][known - 1]:.3g}. None less was chosen."
         )
     material = 1e-3 * scores[chosen] if criterion == "cv_error" else 1.0
     if 0 < chosen == known - 1 and scores[chosen - 1] - scores[chosen] > material:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+import polars as pl
 from scipy import sparse
 
 from steelyard.contracts.arrays import Floats
@@ -45,7 +46,10 @@ def with_bulk(
 ) -> Plan[tuple[GLMRecipe, Bulk | None]]:
     """Only plain numbers stay in the bulk, and only where the rows are too few to be worth X'WX."""
     names, rows, schema = recipe.formula.bulk, sum(table.part_rows), table.schema
-    plain = {dtype: dtype.is_float() or dtype.is_integer() for dtype in {schema[name] for name in names}}
+    plain = {
+        dtype: dtype.is_float() or (dtype.is_integer() and dtype not in (pl.Int128, pl.UInt128))
+        for dtype in {schema[name] for name in names}
+    }
     odd = [name for name in names if not plain[schema[name]] or name in named]
     tall = rows > len(names) and len(names) + len(recipe.formula.terms) <= MOST_COEFFICIENTS
     formula = recipe.formula.expanded(names if tall else odd)
@@ -92,8 +96,11 @@ class Setting:
             raise SteelyardError(f"Classes times columns may be {_MOST_COEFFICIENTS:,}. Use fewer of either.")
         if glimpse := (yield from peek(replace(encoder.view, table=training))):
             encoder = replace(encoder, design=encoder.design.centred_on(glimpse.x, slots=False))
+            bulk = bulk.centred_on(glimpse.positions) if bulk and glimpse.positions is not None else bulk
             intercept = 0.0 if isinstance(family, ClassLoss) else null_intercept(glimpse, family)
         kind = usual_fitter(encoder, family, folds.cells, entries_allowed(workspace), bool(bulk))
+        # A ridge uses every column, and a bulk has too many for X'WX.
+        kind = Descending if bulk and kind is Streamed and not model.shrinking[0] else kind
         fitter = model.fitter(kind)(Dealt(encoder, folds), family, intercept, workspace, bulk)
         fitter.exacting = model.given is not None
         yield from fitter.survey()

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress, takewhile
+from itertools import compress, repeat, takewhile
 
 import numpy as np
 from scipy import sparse
@@ -20,7 +20,7 @@ _TOLERANCE, _FOLD_TOLERANCE = 1e-11, 3e-8
 # Where passes are dear, a fold stops sooner. Its error is then out by a thousandth of its standard error.
 _MANY_VALUES, _LOOSER = 10**7, 7
 NARROW, _ROWS_A_COLUMN = 600, 20
-_LEAST_ADDED, _ALONE = 30, 200
+_LEAST_ADDED, _ALONE, _CLEARINGS = 30, 200, 4
 _WAVE_PENALTIES, _WAVE_ENTRIES = 10, 2_000_000
 
 
@@ -59,10 +59,15 @@ class Streamed(Fitter):
                 model.quadratic = None
         started = self._in_any([(model.point != 0) | (model.net.l1 == 0) for model in models])
         working, settled = np.flatnonzero(usable & (started | self._narrow) | (np.arange(len(usable)) == 0)), False
+        clearings = repeat(1, _CLEARINGS)
         while True:
             wave = Wave(self, working, self.scale, tolerance)
             if not self._narrow and len(working) < usable.sum():
                 excess = self._excess(models, (yield from wave.gradients(models)), working)
+                used = np.flatnonzero(self._in_any([(model.point != 0) | (model.net.l1 == 0) for model in models]))
+                if len(working) >= self._most_working and (excess > 1).any() and next(clearings, 0):
+                    # Candidates that stayed at zero make room for others.
+                    working = np.union1d([0], np.intersect1d(used, working))
                 if len(working) >= self._most_working and (short := excess.max(1) > 1).any():
                     self.fall_short()
                     for model in compress(models, short):

@@ -40,6 +40,7 @@ def _by_user(
     lines: tuple[Singles, Singles],
     popularity: Singles,
     seen: Lists,
+    least: int,
     k: int,
     workspace: Workspace,
     shard: int,
@@ -54,9 +55,12 @@ def _by_user(
     distinct = np.unique(fresh)
     users, firsts = np.unique(distinct >> 32, return_index=True)
     wanted, barred = Lists(np.append(firsts, len(distinct)), distinct.astype(np.uint32)), seen.take(users)
-    pairs_of_lines = (lines[0][users], lines[1]), (np.ones((len(users), 1), np.float32), popularity[:, None])
+    pairs_of_lines = (lines[0][users], lines[1], least), (np.ones((len(users), 1), np.float32), popularity[:, None], 1)
     count = min(k, len(popularity))
-    scores = [ranking_scores(best_columns(own, items, barred, count), wanted, k) for own, items in pairs_of_lines]
+    scores = [
+        ranking_scores(best_columns(own, items, barred, count, popularity >= n), wanted, k)
+        for own, items, n in pairs_of_lines
+    ]
     spool.add(pl.DataFrame(dict(zip(COLUMNS, np.vstack(scores), strict=True))), "the users")
     return spool, len(fresh), len(keys) - len(fresh)
 
@@ -91,7 +95,7 @@ def rank_users(
     view = View(table, tuple(dict.fromkeys([*predictor.inputs(), *target.columns])), dealt)
     found = yield from summarise(view, partial(_Wanted, banding.count, store), "Finding what users liked")
     lines, popularity = (predictor.factors.lines[0], predictor.factors.lines[1][:-1]), predictor.counts[1][:-1]
-    task = partial(_by_user, found.pairs.flush(), lines, popularity, seen, k, workspace)
+    task = partial(_by_user, found.pairs.flush(), lines, popularity, seen, predictor.usual_least, k, workspace)
     spools, used, old = zip(
         *(yield from map_tasks([partial(task, at) for at in range(banding.count)], "Ranking")), strict=True
     )
