@@ -15,8 +15,8 @@ from benchmarks import tables
 from benchmarks.publishing import ROOT, cell, data_folder, in_own_process, peak_bytes, publish, table, verdict
 
 ENTRIES, SMALL, HUGE = 10**7, 10**5, 10**8
-TARGET, EQUAL, SPLITS = 3, 1.002, 5
-SWEEPS = (4, 5, 6, 8, 10, 14)
+TARGET, EQUAL, SPLITS, RUNS = 3, 1.002, 5, 3
+SWEEPS = (3, 4, 5, 6, 8, 10, 14)
 JOBS = {f"{kind}-{rank}": (rank, kind == "skewed") for rank in (10, 50) for kind in ("even", "skewed")}
 MOVIELENS = Path(os.environ.get("MOVIELENS", ROOT.parent / "shared" / "data" / "movielens.parquet"))
 
@@ -77,10 +77,19 @@ def timed(name, job, folder, entries, setting):
     return found | {"rmse": rmse(new, np.nan_to_num(predictions, nan=3))}
 
 
+def quickest(name, job, folder, entries, setting, runs):
+    """With the peak of the first, before any prediction has added to it."""
+    found = [timed(name, job, folder, entries, setting) for _ in range(runs)]
+    return found[0] | {"seconds": min(one["seconds"] for one in found)}
+
+
 def race(name, job, folder, setting):
     """On the small input and the large. The first run, to import and compile, is not counted."""
     if name == "steelyard":
-        return [timed(name, job, folder, entries, setting) for entries in (SMALL, SMALL, ENTRIES)][1:]
+        runs = RUNS if setting == "given" else 1
+        return [
+            quickest(name, job, folder, entries, setting, runs + (entries == SMALL)) for entries in (SMALL, ENTRIES)
+        ]
     timed(name, job, folder, SMALL, (1, True))
     return [matched(job, folder, *own) for own in zip((SMALL, ENTRIES), json.loads(setting), strict=True)]
 
@@ -90,11 +99,13 @@ def matched(job, folder, entries, error):
     tried = []
     for gradients in (True, False):
         for sweeps in SWEEPS:
-            tried.append(timed("cmfrec", job, folder, entries, (sweeps, gradients)) | {"sweeps": sweeps})
+            tried.append(timed("cmfrec", job, folder, entries, (sweeps, gradients)) | {"setting": (sweeps, gradients)})
             good = [one for one in tried if one["rmse"] <= EQUAL * error]
             if good and tried[-1]["seconds"] >= min(one["seconds"] for one in good):
                 break
-    return min(good, key=lambda one: one["seconds"]) if good else min(tried, key=lambda one: one["rmse"])
+    best = min(good, key=lambda one: one["seconds"]) if good else min(tried, key=lambda one: one["rmse"])
+    again = quickest("cmfrec", job, folder, entries, best["setting"], RUNS - 1)
+    return best | {"seconds": min(best["seconds"], again["seconds"])}
 
 
 def parts(split):
@@ -173,7 +184,7 @@ def speed(folder):
             [
                 f"Rank {rank}, {'power-law' if skewed else 'even'} counts",
                 cell(ours),
-                f"{cell(theirs)}, {theirs['sweeps']} sweeps",
+                f"{cell(theirs)}, {theirs['setting'][0]} sweeps",
                 f"**{ratio:.1f}x**",
                 f"{TARGET}x, {verdict(ratio >= TARGET)}",
                 f"{ours['rmse']:.4f}, {theirs['rmse']:.4f}",

@@ -6,7 +6,7 @@ from steelyard.contracts.arrays import Codes, Flags, Floats, Indices
 from steelyard.kernels.compiling import kernel
 from steelyard.kernels.hashing import uniform
 
-_TILE = 512
+_TILE, _LINES_AT_ONCE = 512, 3
 
 
 def starts_of(codes: Codes | Indices, count: int) -> Indices:
@@ -36,13 +36,18 @@ def order_by(codes: Codes, count: int, values: Floats | None = None) -> tuple[In
 @kernel
 def place_by_shard(lines: Floats, shards: Codes, starts: Indices, out: Floats) -> None:
     """Shard after shard, each as a (lines, rows) array."""
-    places = np.empty(len(starts) - 1, np.int64)
-    for line in range(len(lines)):
+    places, sizes = np.empty((2, len(starts) - 1), np.uint64)
+    # A few lines at once share the counting, which is most of the cost. Many would crowd the cache.
+    for first in range(0, len(lines), _LINES_AT_ONCE):
         for shard in range(len(places)):
-            places[shard] = len(lines) * starts[shard] + line * (starts[shard + 1] - starts[shard])
+            sizes[shard] = starts[shard + 1] - starts[shard]
+            places[shard] = len(lines) * starts[shard] + first * (starts[shard + 1] - starts[shard])
+        some = lines[first : first + _LINES_AT_ONCE]
         for i in range(len(shards)):
-            out[places[shards[i]]] = lines[line, i]
-            places[shards[i]] += 1
+            place, size = places[shards[i]], sizes[shards[i]]
+            places[shards[i]] = place + np.uint64(1)
+            for line in range(len(some)):
+                out[place + np.uint64(line) * size] = some[line, i]
 
 
 @kernel
