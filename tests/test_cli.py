@@ -97,7 +97,8 @@ def test_stopping_leaves_nothing_behind(tmp_path, scratch, stop, job):
         text=True,
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     ) as process:
-        while process.poll() is None and not any(path.is_file() for path in scratch.rglob("*")):
+        # Python first tries the folder with a file of its own, whose name has eight letters.
+        while process.poll() is None and not any(path.is_file() for path in scratch.rglob("?" * 9 + "*")):
             time.sleep(0.02)
         process.send_signal(stop)
         out, errors = process.communicate(timeout=60)
